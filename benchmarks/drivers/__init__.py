@@ -1,0 +1,1 @@
+"""One program for each system: it defines `ask` and hands it to `load.serve`. A peer's runs in its own environment."""

@@ -1,0 +1,46 @@
+"""Scratch environments for the peers, in the user's cache folder. None of them is a dependency of the project."""
+
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.rig import run_to_end
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "callyard" / "benchmarks"
+
+
+def python_with(*requirements: str) -> Path:
+    """An interpreter like the running one that can import these packages."""
+
+    def install(prefix: Path) -> None:
+        run_to_end(["uv", "venv", "--no-project", "--python", sys.executable, prefix])
+        run_to_end(["uv", "pip", "install", "--python", prefix / "bin/python", *requirements], cwd=prefix)
+
+    return _install_once(CACHE, [*requirements, sys.version], install) / "bin/python"
+
+
+def programs_of(package: str, parent: Path = CACHE) -> Path:
+    """The folder that holds a conda-forge package's programs."""
+
+    def install(prefix: Path) -> None:
+        run_to_end(
+            ["micromamba", "create", "--yes", "--prefix", prefix, "--override-channels", "-c", "conda-forge", package]
+        )
+
+    return _install_once(parent, [package], install) / "bin"
+
+
+def _install_once(parent: Path, pins: list[str], install: Callable[[Path], None]) -> Path:
+    """The folder's name digests the pins, so changing one installs afresh; so does an interrupted install."""
+    name = pins[0].partition("=")[0].partition("[")[0]
+    prefix = parent / f"{name}-{hashlib.sha256(repr(pins).encode()).hexdigest()[:8]}"
+    finished = prefix / ".installed"
+    if not finished.exists():
+        shutil.rmtree(prefix, ignore_errors=True)
+        parent.mkdir(parents=True, exist_ok=True)
+        install(prefix)
+        finished.touch()
+    return prefix
