@@ -1,0 +1,3 @@
+from callyard.cli import main
+
+main()

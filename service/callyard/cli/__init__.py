@@ -1,0 +1,29 @@
+"""The command line. Each command imports what it needs when it runs, so that the others start quickly."""
+
+import os
+import sys
+import threading
+
+from callyard.cli import asking, looking, serving  # noqa: F401  They add their commands to `app`.
+from callyard.cli.app import app
+from callyard.cli.terminal import one_line
+from callyard.errors import CallyardError
+
+
+def main() -> None:
+    try:
+        app()
+    except (CallyardError, TimeoutError) as error:
+        print(f"callyard: {one_line(str(error))}", file=sys.stderr)
+        _exit(1)
+    except SystemExit as finished:
+        _exit(finished.code if isinstance(finished.code, int) else 1)
+
+
+def _exit(status: int) -> None:
+    if threading.active_count() > 1:  # A tool that is stuck in its thread would keep the process for ever.
+        sys.stdout.flush()
+        timer = threading.Timer(2, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""The client: publishing requests and commands, and reading what comes of them."""

@@ -1,0 +1,69 @@
+"""`BlockingClient`: the client for scripts, on an event loop in a thread of its own."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from callyard.client.client import Client
+from callyard.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(method: Callable[Concatenate[Client, P], Awaitable[T]]) -> Callable[Concatenate["BlockingClient", P], T]:
+    @wraps(method)
+    def call(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._portal.call(partial(method, self._client, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[Client, P], AsyncGenerator[T]],
+) -> Callable[Concatenate["BlockingClient", P], Iterator[T]]:
+    @wraps(method)
+    def iterate(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        items = method(self._client, *args, **kwargs)
+        try:
+            with suppress(StopAsyncIteration):
+                while True:
+                    yield self._portal.call(items.__anext__)
+        finally:
+            with suppress(RuntimeError):  # The client has been closed, and this with it.
+                self._portal.call(items.aclose)
+
+    return iterate
+
+
+class BlockingClient:
+    """Use it with `with`. It has the methods of `Client`, and any number of threads may share it."""
+
+    def __init__(self, settings: Settings | None = None, **overrides: Any) -> None:
+        self._client = Client(settings, **overrides)
+        self._portal: BlockingPortal
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._portal = stack.enter_context(start_blocking_portal(backend_options={"use_uvloop": True}))
+            stack.enter_context(self._portal.wrap_async_context_manager(self._client))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    submit = _blocking(Client.submit)
+    ask = _blocking(Client.ask)
+    result = _blocking(Client.result)
+    approve = _blocking(Client.approve)
+    deny = _blocking(Client.deny)
+    cancel = _blocking(Client.cancel)
+    events = _blocking(Client.events)
+    conversations = _blocking(Client.conversations)
+    approvals = _blocking(Client.approvals)
+    stream = _iterating(Client.stream)
+    results = _iterating(Client.results)

@@ -1,0 +1,231 @@
+"""`Client`."""
+
+import secrets
+import sys
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic_core import to_jsonable_python
+
+from callyard.client import inspection
+from callyard.client.feed import read_results
+from callyard.client.tail import Inbox, Tail
+from callyard.errors import CallyardError, RequestConflict
+from callyard.log.kafka import KafkaLog
+from callyard.log.port import Headers, Log, Outgoing, Place, Undeliverable, partition_of
+from callyard.log.reading import latest, missing_topic, places_of
+from callyard.records.base import MAX_RECORD_BYTES, BadRecord, without_nulls
+from callyard.records.commands import Command
+from callyard.records.events import Event
+from callyard.records.jsontext import Json, dumps, loads
+from callyard.records.requests import digest_of, id_of
+from callyard.records.results import Result
+from callyard.settings import Settings
+
+Messages = str | Sequence[Json]
+"""A question, or a history in Chat form."""
+
+WAIT_SECONDS = 3600
+_COMMAND_SECONDS = 30
+_LAST_EVENTS_SECONDS = 2
+
+
+@dataclass(slots=True)
+class _Draft:
+    request_id: str
+    record: Outgoing
+    digest: str | None
+    """Only where the caller chose the id, for only then can it belong to another request."""
+    results_topic: str
+
+
+class Client:
+    """Use it with `async with`. Arguments override the `CALLYARD_*` settings: `Client(brokers="kafka:9092")`."""
+
+    def __init__(self, settings: Settings | None = None, *, log: Log | None = None, **overrides: Any) -> None:
+        self.settings = settings or Settings.load(**overrides)
+        self._topics = self.settings.topics
+        self._given_log = log
+        self._tails: dict[str, Tail] = {}
+        self.log: Log
+
+    async def __aenter__(self) -> Self:
+        self.log = self._given_log or await KafkaLog.of(self.settings).__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        while self._tails:
+            await self._tails.popitem()[1].close()
+        if self._given_log is None:
+            await self.log.close()
+
+    # Requests
+
+    async def submit(self, /, messages: Messages, **fields: Any) -> str:
+        """Publish a request and return its id. `fields` are the request's: `tools`, `model`, `metadata` and so on."""
+        draft = self._draft(messages, fields)
+        await self._publish(draft.record)
+        return draft.request_id
+
+    async def ask(self, /, messages: Messages, *, timeout: float | None = WAIT_SECONDS, **fields: Any) -> Result:
+        """Publish a request and wait for its result. A failed conversation is a result too, not an exception."""
+        async with aclosing(self._follow(self._draft(messages, fields), timeout, events=False)) as steps:
+            result = await anext(steps)
+        assert isinstance(result, Result)
+        return result
+
+    async def stream(
+        self, /, messages: Messages, *, timeout: float | None = WAIT_SECONDS, **fields: Any
+    ) -> AsyncGenerator[Event | Result]:
+        """Publish a request, then yield its events, text deltas among them, and last its result."""
+        draft = self._draft(messages, {"stream": True} | fields)
+        async with aclosing(self._follow(draft, timeout, events=True)) as steps:
+            streams: dict[str | None, int] = {}  # The next index of each attempt. The newest attempt is last.
+            async for step in steps:
+                if isinstance(step, Event) and step.type == "text_delta":
+                    expected = streams.setdefault(step.stream_id, 0)
+                    if step.stream_id != next(reversed(streams)) or (step.index or 0) < expected:
+                        continue
+                    streams[step.stream_id] = (step.index or 0) + 1
+                yield step
+
+    async def result(
+        self, request_id: str, *, timeout: float | None = WAIT_SECONDS, reply_to: str | None = None
+    ) -> Result:
+        """The result of an earlier request, from any publisher. It waits if the conversation is still open."""
+        topic = reply_to or self._topics.results
+        with Inbox(request_id, timeout, await self._tail(topic)) as inbox:
+            return await self._past_result(topic, request_id) or Result.parse((await inbox.next()).value)
+
+    def results(self, group: str | None = None, *, reply_to: str | None = None) -> AsyncGenerator[Result]:
+        """Every result, oldest first, for ever. Readers of one `group` share them, and resume where they stopped."""
+        return read_results(self.log, reply_to or self._topics.results, group)
+
+    def _draft(self, messages: Messages, fields: Json) -> _Draft:
+        history = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        body = to_jsonable_python(without_nulls({"messages": history} | fields), inf_nan_mode="constants")
+        try:
+            chosen_id = id_of(body)
+        except BadRecord as error:
+            raise CallyardError(f"{error}.") from None
+        body["request_id"] = request_id = chosen_id or secrets.token_hex(12)
+        if len(data := dumps(body)) > MAX_RECORD_BYTES:
+            raise CallyardError(f"The request takes {len(data):,} bytes, and the limit is {MAX_RECORD_BYTES:,}.")
+        record = Outgoing(self._topics.requests, request_id.encode(), data, _trace_context())
+        digest = digest_of(loads(data)) if chosen_id else None
+        return _Draft(request_id, record, digest, body.get("reply_to") or self._topics.results)
+
+    async def _follow(self, draft: _Draft, timeout: float | None, *, events: bool) -> AsyncGenerator[Event | Result]:
+        topics = [draft.results_topic, self._topics.events] if events or draft.digest else [draft.results_topic]
+        with Inbox(draft.request_id, timeout, *[await self._tail(topic) for topic in topics]) as inbox:
+            await self._publish(draft.record)
+            result, awaits_events = None, events
+            while result is None or awaits_events:
+                try:  # The last events were committed with the result, but travel on another topic.
+                    record = await inbox.next(_LAST_EVENTS_SECONDS if result else None)
+                except TimeoutError:
+                    if result is None:
+                        raise
+                    break
+                if record.topic != self._topics.events:
+                    result = Result.parse(record.value)
+                    if draft.digest not in (None, result.request_digest):
+                        raise RequestConflict(draft.request_id)
+                    continue
+                event = Event.parse(record.value)
+                if draft.digest and event.request_digest == draft.digest:
+                    if event.type == "request_rejected":
+                        raise RequestConflict(draft.request_id)
+                    if past := await self._repeated(draft):
+                        result, awaits_events = past, False
+                awaits_events &= event.type != "finished"
+                if events:
+                    yield event
+        yield result
+
+    async def _repeated(self, draft: _Draft) -> Result | None:
+        past = await self._past_result(draft.results_topic, draft.request_id)
+        # Another digest means that the id had an earlier life, outside the de-duplication window.
+        return past if past and past.request_digest == draft.digest else None
+
+    async def _past_result(self, topic: str, request_id: str) -> Result | None:
+        record = await latest(self.log, await self._place_of(topic, request_id), request_id.encode())
+        return Result.parse(record.value) if record else None
+
+    # Commands
+
+    async def approve(self, request_id: str, tool_call_id: str, *, by: str) -> Event:
+        """Like `deny` and `cancel`, it waits for the worker's word, and raises if the command was rejected."""
+        return await self._command(type="approve", request_id=request_id, tool_call_id=tool_call_id, by=by)
+
+    async def deny(self, request_id: str, tool_call_id: str, *, by: str, reason: str | None = None) -> Event:
+        return await self._command(type="deny", request_id=request_id, tool_call_id=tool_call_id, by=by, reason=reason)
+
+    async def cancel(self, request_id: str, *, by: str | None = None, reason: str | None = None) -> Event:
+        return await self._command(type="cancel", request_id=request_id, by=by, reason=reason)
+
+    async def _command(self, **fields: str | None) -> Event:
+        try:
+            command = Command.of(fields | {"command_id": secrets.token_hex(8)})
+        except BadRecord as error:
+            raise CallyardError(f"{error}.") from None
+        value = dumps(command.model_dump(exclude_none=True))
+        with Inbox(command.request_id, _COMMAND_SECONDS, await self._tail(self._topics.events)) as inbox:
+            await self._publish(Outgoing(self._topics.commands, command.request_id.encode(), value))
+            try:
+                while (event := Event.parse((await inbox.next()).value)).command_id != command.command_id:
+                    pass
+            except TimeoutError:
+                raise CallyardError("The command is published, but no worker has read it: check the workers.") from None
+        if event.type == "command_rejected":
+            raise CallyardError(f"Could not {command.type}: {event.reason}")
+        return event
+
+    # Looking
+
+    async def events(self, request_id: str) -> list[Event]:
+        """A conversation's story so far, without its text deltas."""
+        return await inspection.events_of(self.log, await self._place_of(self._topics.events, request_id), request_id)
+
+    async def conversations(self, request_id: str | None = None) -> list[inspection.OpenConversation]:
+        """Each open conversation, or just one, with what it waits for. This reads the journal."""
+        journal = self._topics.journal
+        places = [await self._place_of(journal, request_id)] if request_id else await places_of(self.log, journal)
+        return await inspection.open_conversations(self.log, places, request_id)
+
+    async def approvals(self, request_id: str | None = None) -> list[inspection.OpenCall]:
+        """The calls that wait for a person, oldest first. This reads the journal."""
+        calls = (call for conversation in await self.conversations(request_id) for call in conversation.calls)
+        return sorted((call for call in calls if call.stage == "approval"), key=lambda call: call.since)
+
+    async def _place_of(self, topic: str, request_id: str) -> Place:
+        return Place(topic, partition_of(request_id.encode(), len(await places_of(self.log, topic))))
+
+    async def _tail(self, topic: str) -> Tail:
+        if topic not in self._tails:
+            if topic not in (self._topics.results, self._topics.events) and not self._topics.allows_reply_to(topic):
+                raise CallyardError(f"reply_to: must be an existing topic under {self._topics.results}.")
+            self._tails[topic] = Tail(self.log, topic)
+        await self._tails[topic].start()
+        return self._tails[topic]
+
+    async def _publish(self, record: Outgoing) -> None:
+        try:
+            await self.log.publish([record])
+        except Undeliverable as error:
+            raise (
+                CallyardError(f"Not published: {error}.") if error.too_large else missing_topic(record.topic)
+            ) from None
+
+
+def _trace_context() -> Headers:
+    """A program that has not imported OpenTelemetry has no span to pass on."""
+    if "opentelemetry.trace" not in sys.modules:
+        return ()
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return [(name, value.encode()) for name, value in carrier.items()]

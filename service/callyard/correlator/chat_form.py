@@ -1,0 +1,80 @@
+"""Histories as callers write and read them: in Chat form."""
+
+from collections.abc import Iterator, Sequence
+
+from callyard.correlator.offer import Arguments, legal_name
+from callyard.neutral import Call, Image, Message
+from callyard.records.base import BadRecord
+from callyard.records.jsontext import Json, clip, to_text
+from callyard.records.requests import ChatMessage, ChatToolCall
+
+
+def read_history(written: Sequence[ChatMessage]) -> list[Message]:
+    """Puts results in call order, and refuses a history whose calls and results do not pair up."""
+    for index, chat in enumerate(written):
+        if chat.role != "user" and isinstance(chat.content, list) and any(p.type != "text" for p in chat.content):
+            raise BadRecord(f"messages[{index}].content: only a user message may hold an image")
+    history: list[Message] = []
+    remaining = enumerate(written)
+    for index, chat in remaining:
+        if chat.role == "tool":
+            raise BadRecord(f"messages[{index}]: a tool message must directly follow the call that it answers")
+        if chat.role != "assistant" and chat.content is None:
+            raise BadRecord(f"messages[{index}].content: Field required")
+        calls = tuple(map(_call, chat.tool_calls or ())) if chat.role == "assistant" else ()
+        role = "system" if chat.role == "developer" else chat.role
+        history.append(Message(role, _parts(chat), calls, name=chat.name))
+        if calls:
+            history += _results(calls, index, remaining)
+    return history
+
+
+def _call(call: ChatToolCall) -> Call:
+    written = call.function.arguments
+    arguments = Arguments(written if isinstance(written, str) else to_text(written))
+    return Call(legal_name(call.function.name), arguments.text, provider_id=call.id or "")
+
+
+def _results(calls: Sequence[Call], index: int, remaining: Iterator[tuple[int, ChatMessage]]) -> list[Message]:
+    by_id: dict[str, list[Message]] = {}
+    for _, (_, chat) in zip(calls, remaining, strict=False):
+        if chat.role == "tool":
+            result = Message("tool", _parts(chat), is_error=bool(chat.is_error))
+            by_id.setdefault(chat.tool_call_id or "", []).append(result)
+    results = []
+    for call in calls:
+        if not by_id.get(call.provider_id):
+            call_id = clip(call.provider_id, 100)
+            raise BadRecord(f"messages[{index}].tool_calls: no tool message answers the tool_call_id {call_id!r}")
+        results.append(by_id[call.provider_id].pop(0))
+    return results
+
+
+def _parts(chat: ChatMessage) -> tuple[str | Image, ...]:
+    if isinstance(chat.content, str):
+        return (chat.content,)
+    return tuple(
+        Image(part.image_url.url, part.image_url.detail) if part.type != "text" and part.image_url else part.text or ""
+        for part in chat.content or ()
+    )
+
+
+def write_history(messages: Sequence[Message]) -> list[Json]:
+    """The messages that a conversation added, under Callyard's call ids. Reasoning state stays behind."""
+    written: list[Json] = []
+    calls: Iterator[Call] = iter(())
+    for message in messages:
+        chat: Json = {"role": message.role, "content": message.text}
+        if message.calls:
+            calls = iter(message.calls)
+            chat["content"] = chat["content"] or None
+            chat["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in message.calls
+            ]
+        elif message.role == "tool":
+            chat["tool_call_id"] = next(calls).id
+            if message.is_error:
+                chat["is_error"] = True
+        written.append(chat)
+    return written

@@ -1,0 +1,177 @@
+"""A conversation's state, and the facts that change it.
+
+A fact is a decision already made, so applying one decides nothing. That is why a later version, with other rules,
+can replay this version's journal.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from callyard.correlator.offer import Offer, offer_of
+from callyard.neutral import AnswerFormat, Call, Choice, Message, Prompt, Tokens
+
+_OVERHEAD_BYTES = 2_000
+
+
+@dataclass(slots=True)
+class Started:
+    """The request, with everything frozen that must not change under it."""
+
+    request_id: str
+    digest: str
+    at: float
+    metadata: str = "{}"
+    reply_to: str | None = None
+    secret: str = ""
+    """Call ids are derived from it."""
+    trace: str | None = None
+    model: str = ""
+    messages: tuple[Message, ...] = ()
+    tools: str = "[]"
+    choice: Choice = "auto"
+    named_tool: str | None = None
+    parallel: bool = True
+    sampling: dict[str, Any] = field(default_factory=dict)
+    answer_format: AnswerFormat | None = None
+    stream: bool = False
+    max_rounds: int = 0
+    max_total_tokens: int = 0
+    max_calls_per_round: int = 0
+    answer_at_cap: bool = False
+    deadline: float | None = None
+
+
+@dataclass(slots=True)
+class Replied:
+    message: Message
+    tokens: Tokens
+    missed: bool = False
+    """The reply ignored the tool choice or the answer format."""
+
+
+@dataclass(slots=True)
+class Corrected:
+    text: str
+
+
+@dataclass(slots=True)
+class Routed:
+    """A call has moved to a stage, where it waits until `due` at the latest."""
+
+    call_id: str
+    stage: Literal["approval", "published", "backoff"]
+    since: float
+    due: float
+    deadline: float
+    """When the call is over, at any stage."""
+    attempt: int = 1
+    max_attempts: int = 1
+    at_most_once: bool = False
+    approved: bool = False
+
+
+@dataclass(slots=True)
+class Answered:
+    call_id: str
+    text: str
+    is_error: bool = False
+    outcome_unknown: bool = False
+
+
+Fact = Started | Replied | Corrected | Routed | Answered
+
+
+class Conversation:
+    __slots__ = (
+        *("started", "offer", "history", "rounds", "misses", "tokens"),
+        *("calls", "routes", "answers", "unknown_outcomes", "size_bytes", "_gated"),
+    )  # fmt: skip
+
+    def __init__(self, started: Started) -> None:
+        self.started = started
+        self.offer: Offer = offer_of(started.tools)
+        started.tools = self.offer.text  # Many conversations, one copy.
+        self.history = list(started.messages)
+        self.rounds = 0
+        self.misses = 0
+        """How many replies in a row have missed."""
+        self.tokens = Tokens()
+        self.calls: dict[str, Call] = {}
+        """This round's calls, in the model's order, until the last one is answered."""
+        self.routes: dict[str, Routed] = {}
+        """Where each unanswered call is."""
+        self.answers: dict[str, Message] = {}
+        self.unknown_outcomes: list[Call] = []
+        self.size_bytes = _OVERHEAD_BYTES + len(started.metadata) + sum(m.size_bytes for m in started.messages)
+        self._gated = 0
+
+    def apply(self, fact: Fact) -> None:
+        match fact:
+            case Routed():
+                self._leave_stage(fact.call_id)
+                self.routes[fact.call_id] = fact
+                self._gated += fact.stage == "approval"
+            case Answered():
+                self._leave_stage(fact.call_id)
+                self._answer(fact)
+            case Replied():
+                self.rounds += 1
+                self.misses = self.misses + 1 if fact.missed else 0
+                self.tokens.input_tokens += fact.tokens.input_tokens
+                self.tokens.output_tokens += fact.tokens.output_tokens
+                self.tokens.cached_tokens += fact.tokens.cached_tokens
+                self.calls = {call.id: call for call in fact.message.calls}
+                self._append(fact.message)
+            case Corrected():
+                self._append(Message("user", (fact.text,)))
+
+    def _append(self, message: Message) -> None:
+        self.history.append(message)
+        self.size_bytes += message.size_bytes
+
+    def _leave_stage(self, call_id: str) -> None:
+        if route := self.routes.pop(call_id, None):
+            self._gated -= route.stage == "approval"
+
+    def _answer(self, fact: Answered) -> None:
+        self.answers[fact.call_id] = answer = Message("tool", (fact.text,), is_error=fact.is_error)
+        self.size_bytes += answer.size_bytes
+        if fact.outcome_unknown:
+            self.unknown_outcomes.append(self.calls[fact.call_id])
+        if len(self.answers) == len(self.calls):
+            self.history += [self.answers[call_id] for call_id in self.calls]
+            self.calls, self.answers = {}, {}
+
+    @property
+    def awaits_model(self) -> bool:
+        return not self.calls
+
+    @property
+    def is_parked(self) -> bool:
+        """It waits for people and for nothing else."""
+        return 0 < self._gated == len(self.routes)
+
+    @property
+    def deadline(self) -> float:
+        return self.started.deadline or math.inf
+
+    @property
+    def due(self) -> float:
+        """When time alone will next change something."""
+        return min([self.deadline, *(route.due for route in self.routes.values())])
+
+    @property
+    def choice(self) -> Choice:
+        """The tool choice for the coming round. A forced one holds until a reply has obeyed it."""
+        started = self.started
+        if started.choice == "none" or (started.answer_at_cap and self.rounds + 1 >= started.max_rounds):
+            return "none"
+        return started.choice if self.misses == self.rounds else "auto"
+
+    def prompt(self) -> Prompt:
+        s = self.started
+        return Prompt(
+            s.model, self.history, self.offer.tools, self.choice, s.named_tool, s.parallel, s.sampling,
+            s.answer_format, s.stream,
+        )  # fmt: skip

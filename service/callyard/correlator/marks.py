@@ -1,0 +1,88 @@
+"""The de-duplication window: sixteen bytes for each finished request, bounded by age and by count.
+
+Marks are journaled in pages, so that a full window is restored from a few records, not from one for each mark.
+"""
+
+import struct
+from base64 import b64decode, b64encode
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+_MARK = struct.Struct(">QQ")
+_PAGE_BYTES = 64 * _MARK.size
+_PAGES_PER_WINDOW = 24  # A page expires whole, so a quiet partition must not keep adding to an old one.
+
+CANCELLED_IN_ADVANCE = "0" * 16
+"""In place of a digest: the request was cancelled before it arrived."""
+
+
+@dataclass(slots=True)
+class _Page:
+    opened_at: float
+    touched_at: float
+    marks: bytearray = field(default_factory=bytearray)
+
+
+class Marks:
+    def __init__(self, window_seconds: float, most: int) -> None:
+        self._window_seconds = window_seconds
+        self._most = most
+        self._digests: dict[int, int] = {}
+        self._pages: dict[int, _Page] = {}  # Oldest first.
+        self._newest = -1
+        self._changed: dict[int, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._digests)
+
+    def digest_of(self, request_id: str) -> str | None:
+        digest = self._digests.get(_hash(request_id))
+        return None if digest is None else f"{digest:016x}"
+
+    def add(self, request_id: str, digest: str, now: float) -> None:
+        page = self._pages.get(self._newest)
+        is_stale = page and now - page.opened_at > self._window_seconds / _PAGES_PER_WINDOW
+        if page is None or is_stale or len(page.marks) >= _PAGE_BYTES:
+            self.expire(now)
+            self._newest += 1
+            page = self._pages[self._newest] = _Page(now, now)
+        key, value = _hash(request_id), int(digest, 16)
+        self._digests[key] = value
+        page.marks += _MARK.pack(key, value)
+        page.touched_at = now
+        self._changed[self._newest] = None
+
+    def expire(self, now: float) -> None:
+        while self._pages:
+            number, page = next(iter(self._pages.items()))
+            would_remain = len(self._digests) - len(page.marks) // _MARK.size
+            if now - page.touched_at < self._window_seconds and would_remain < self._most:
+                return
+            for key, value in _MARK.iter_unpack(self._pages.pop(number).marks):
+                if self._digests.get(key) == value:  # A later page may have marked the id anew.
+                    del self._digests[key]
+            self._changed[number] = None
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changed)
+
+    def take_changes(self) -> list[tuple[int, bytes | None]]:
+        """Each page that has changed since the last call; None for one that has expired."""
+        changed, self._changed = self._changed, {}
+        return [(number, _encode(self._pages[number]) if number in self._pages else None) for number in changed]
+
+    def restore(self, pages: dict[int, bytes]) -> None:
+        for number in sorted(pages):
+            opened_at, touched_at, marks = pages[number].split()
+            page = self._pages[number] = _Page(float(opened_at), float(touched_at), bytearray(b64decode(marks)))
+            self._digests.update(_MARK.iter_unpack(page.marks))
+            self._newest = number
+
+
+def _encode(page: _Page) -> bytes:
+    return b"%.3f %.3f %s" % (page.opened_at, page.touched_at, b64encode(page.marks))
+
+
+def _hash(request_id: str) -> int:
+    return int.from_bytes(blake2b(request_id.encode(), digest_size=8).digest())

@@ -1,0 +1,46 @@
+"""Holding JSON to a JSON Schema, in words that a model can act on."""
+
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import jsonschema_rs
+
+from callyard.records.base import field_name
+from callyard.records.jsontext import clip, loads
+
+_MOST_FAULTS = 5
+
+
+class BadSchema(ValueError):
+    pass
+
+
+class Schema:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        try:
+            # `offline`: a `$ref` must not make a worker read a file or call a host.
+            self._validator = jsonschema_rs.validator_for(loads(text.encode()), offline=True)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            raise BadSchema(f"not a usable JSON Schema: {clip(str(error).splitlines()[0], 200)}") from None
+
+    def faults(self, value: Any) -> str | None:
+        if self._validator.is_valid(value):
+            return None
+        return "; ".join(_describe(error) for error in islice(self._validator.iter_errors(value), _MOST_FAULTS))
+
+
+@lru_cache(maxsize=256)
+def schema_of(text: str) -> Schema:
+    return Schema(text)
+
+
+def _describe(error: jsonschema_rs.ValidationError) -> str:
+    # "Not valid under any of the schemas" tells a model nothing, so say what each alternative wanted.
+    if branches := [branch for branch in getattr(error.kind, "context", None) or () if branch]:
+        return ", or ".join(_describe(branch[0]) for branch in branches[:_MOST_FAULTS])
+    message = error.message
+    if len(message) > 400:  # It opens with the value, and closes with what was expected.
+        message = f"{message[:100]}…{message[-300:]}"
+    return f"{field_name(error.instance_path)}: {message}" if error.instance_path else message

@@ -1,0 +1,128 @@
+"""One step of one conversation: the moves that the rules can make, and the records that each move sends."""
+
+from typing import Any
+
+from callyard.correlator.chat_form import write_history
+from callyard.correlator.conversation import Answered, Conversation, Fact, Routed
+from callyard.correlator.policy import Policy
+from callyard.correlator.signals import Announce, AskModel, Effect, SendCall, SendResult
+from callyard.neutral import Call, Failure
+from callyard.records.base import timestamp
+from callyard.records.events import PREVIEW_LENGTH, EventType, event
+from callyard.records.jsontext import Json, Verbatim, clip
+from callyard.records.results import Status
+from callyard.records.tools import CatalogEntry
+
+OUTCOME_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect. Do not repeat it without checking."
+
+
+class Step:
+    """Changes the conversation in place, and collects the facts and effects that go with the change."""
+
+    __slots__ = ("at", "conversation", "effects", "facts", "is_over", "now", "policy")
+
+    def __init__(self, conversation: Conversation, policy: Policy, at: float, now: float) -> None:
+        self.conversation = conversation
+        self.policy = policy
+        self.at = at
+        """When the event happened. Lateness is judged by this, so that an outage makes nothing late."""
+        self.now = now
+        self.facts: list[Fact] = []
+        self.effects: list[Effect] = []
+        self.is_over = False
+
+    def remember(self, fact: Fact) -> None:
+        self.conversation.apply(fact)
+        self.facts.append(fact)
+
+    def announce(self, type: EventType, **fields: Any) -> None:
+        started = self.conversation.started
+        self.effects.append(Announce(event(type, started.request_id, self.now, **fields), started.trace))
+
+    def ask_model(self) -> None:
+        self.announce("model_request", round=self.conversation.rounds + 1, model=self.conversation.started.model)
+        self.effects.append(AskModel(self.conversation))
+
+    def send(self, call: Call, route: Routed, entry: CatalogEntry) -> None:
+        """Send a call to the people who approve it, or to its executors, as the route says."""
+        self.remember(route)
+        started = self.conversation.started
+        record: Json = {
+            "request_id": started.request_id,
+            "tool_call_id": call.id,
+            "name": call.name,
+            "arguments": Verbatim(call.arguments),
+            "version": entry.version,
+            "attempt": route.attempt,
+            "at_most_once": route.at_most_once,
+            "timeout_seconds": entry.timeout_seconds,
+            "deadline": timestamp(min(route.deadline, self.conversation.deadline)),
+            "metadata": Verbatim(started.metadata),
+        }
+        preview = clip(call.arguments, PREVIEW_LENGTH)
+        if route.stage == "approval":
+            record["expires_at"] = record["deadline"]
+            self.announce("approval_requested", name=call.name, arguments=preview)  # Whoever has the id can approve.
+        else:
+            self.announce(
+                "call_published", name=call.name, tool_call_id=call.id, arguments=preview, attempt=route.attempt
+            )
+        self.effects.append(SendCall(record, started.trace, needs_approval=route.stage == "approval"))
+
+    def reject(self, call: Call, reason: str) -> None:
+        """Answer a call that no executor has seen."""
+        self.remember(Answered(call.id, reason, is_error=True))
+        self.announce("call_rejected", name=call.name, arguments=clip(call.arguments, PREVIEW_LENGTH), reason=reason)
+
+    def answer(self, route: Routed, text: str, *, is_error: bool = True, in_doubt: bool = False) -> None:
+        """Close a call. `in_doubt` means that it may have run all the same."""
+        name = self.conversation.calls[route.call_id].name
+        unknown = in_doubt and route.at_most_once
+        if unknown:
+            text = f"{text} {OUTCOME_UNKNOWN}"
+        self.remember(Answered(route.call_id, text, is_error, unknown))
+        self.announce(
+            "call_finished",
+            name=name,
+            tool_call_id=route.call_id,
+            is_error=is_error,
+            text=clip(text, PREVIEW_LENGTH),
+            seconds=round(self.now - route.since, 4),
+        )
+
+    def fail(self, code: str, message: str) -> None:
+        self.close_calls("The conversation ended")
+        self.finish("failed", error=Failure(code, message))
+
+    def close_calls(self, why: str) -> None:
+        """Give every open call a result, so that the history can go on in a new request."""
+        conversation = self.conversation
+        for call in [call for call in conversation.calls.values() if call.id not in conversation.answers]:
+            route = conversation.routes.get(call.id)
+            if route is None:
+                self.reject(call, f"{why} before this call was run.")
+            elif route.stage == "published":
+                self.answer(route, f"{why} after this call was sent, so it may still run.", in_doubt=True)
+            else:
+                self.answer(route, f"{why} while this call was waiting. It will not run.")
+
+    def finish(self, status: Status, *, content: str | None = None, error: Failure | None = None) -> None:
+        conversation, started = self.conversation, self.conversation.started
+        record: Json = {
+            "request_id": started.request_id,
+            "status": status,
+            "content": content,
+            "messages": write_history(conversation.history[len(started.messages) :]),
+            "rounds": conversation.rounds,
+            "usage": conversation.tokens,
+            "error": error,
+            "metadata": Verbatim(started.metadata),
+            "unknown_outcomes": [{"tool_call_id": c.id, "name": c.name} for c in conversation.unknown_outcomes],
+            "omitted": [],
+            "request_digest": started.digest,
+        }
+        self.is_over = True
+        self.effects.append(SendResult(record, started.reply_to, started.trace))
+        self.announce(
+            "finished", status=status, error=error, round=conversation.rounds, seconds=round(self.now - started.at, 4)
+        )

@@ -1,0 +1,69 @@
+"""An executor: one server for each tool of a toolbox."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import structlog
+
+from callyard.catalog import register
+from callyard.errors import CallyardError
+from callyard.executor.server import ToolServer
+from callyard.executor.toolbox import Toolbox
+from callyard.log.port import Place
+from callyard.log.reading import places_of
+from callyard.runtime import Runtime
+from callyard.waiting import Tasks
+
+logger = structlog.get_logger()
+
+
+class Executor:
+    def __init__(self, runtime: Runtime, toolbox: Toolbox, *, registers: bool = True) -> None:
+        if not toolbox.tools:
+            raise CallyardError("The toolbox is empty: add a function with @tools.tool.")
+        self.tasks = Tasks()
+        self._runtime, self._toolbox, self._registers = runtime, toolbox, registers
+        self._servers = [ToolServer(runtime, tool, self.tasks) for tool in toolbox.tools.values()]
+        self._resources = AsyncExitStack()
+
+    async def start(self) -> None:
+        log, settings = self._runtime.log, self._runtime.settings
+        await places_of(log, settings.topics.tool_results)
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._toolbox.opened())
+            if self._registers:
+                outcomes = await register(log, settings, (tool.entry for tool in self._toolbox.tools.values()))
+                for name, outcome in outcomes.items():
+                    logger.info("tool in the catalog", tool=name, outcome=outcome)
+            found = await log.partition_counts([server.topic for server in self._servers])
+            for server in self._servers:
+                if server.topic not in found:
+                    raise CallyardError(
+                        f"The topic {server.topic} is missing or forbidden: run `callyard tools apply`."
+                    )
+            for server in self._servers:
+                await server.start()
+            self._resources = stack.pop_all()
+
+    async def stop(self) -> None:
+        """Leave the groups at once, then finish the calls that have started."""
+        await asyncio.gather(*(server.leave() for server in self._servers))
+        await self.tasks.finish(self._runtime.settings.drain_seconds)
+        await self.tasks.stop()
+        await self._resources.aclose()
+
+    async def why_not_ready(self) -> str | None:
+        for server in self._servers:
+            if not server.is_assigned or not await server.member.is_current():
+                return f"not a current member of {server.topic}"
+        return None
+
+    def levels(self) -> dict[str, int]:
+        return {
+            "in_flight": sum(server.in_flight for server in self._servers),
+            "partitions": sum(len(server.owned) for server in self._servers),
+        }
+
+    def positions(self) -> dict[Place, int]:
+        shares = (share for server in self._servers for share in server.owned.values())
+        return {share.place: share.ledger.to_commit().offset for share in shares}

@@ -1,0 +1,44 @@
+"""An executor inside a FastStream app of the user's own."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import structlog
+from faststream import FastStream
+from faststream.asgi import AsgiFastStream
+from faststream.kafka import KafkaBroker
+
+from callyard.errors import CallyardError
+from callyard.executor.executor import Executor
+from callyard.executor.toolbox import Toolbox
+from callyard.log.kafka import KafkaLog
+from callyard.log.kafka.connection import connection_of_broker
+from callyard.runtime import Runtime
+from callyard.settings import Settings
+from callyard.waiting import stop
+
+
+def mount(toolbox: Toolbox, app: FastStream | AsgiFastStream, settings: Settings | None, *, register: bool) -> None:
+    broker = next((broker for broker in app.brokers if isinstance(broker, KafkaBroker)), None)
+    if broker is None:
+        raise CallyardError("This app has no KafkaBroker to mount tools on: give it one from faststream.kafka.")
+    running = AsyncExitStack()
+
+    async def exit_on_failure(executor: Executor) -> None:
+        try:
+            await executor.tasks.watch()
+        except Exception as error:
+            structlog.get_logger().error("executor failed", exc_info=error)
+            app.exit()
+
+    @app.after_startup
+    async def start_executor() -> None:
+        log = await running.enter_async_context(KafkaLog(connection_of_broker(broker)))
+        executor = Executor(Runtime(log, settings or Settings.load()), toolbox, registers=register)
+        await executor.start()
+        running.push_async_callback(executor.stop)
+        running.push_async_callback(stop, asyncio.create_task(exit_on_failure(executor)))
+
+    @app.on_shutdown
+    async def stop_executor() -> None:
+        await running.aclose()

@@ -1,0 +1,108 @@
+"""`Toolbox`: Python functions as tools."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+
+from pydantic import ValidationError
+
+from callyard.errors import CallyardError
+from callyard.executor.functions import Function, Resource, Run
+from callyard.records.base import explain
+from callyard.records.tools import CatalogEntry
+
+if TYPE_CHECKING:
+    from faststream import FastStream
+    from faststream.asgi import AsgiFastStream
+
+    from callyard.settings import Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_QUEUEING_SECONDS = 60
+
+
+class ToolOptions(TypedDict, total=False):
+    """The catalog's fields."""
+
+    name: str
+    description: str
+    requires_approval: bool
+    at_most_once: bool
+    timeout_seconds: float
+    call_deadline_seconds: float
+    max_attempts: int
+    version: int
+    retired: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ServedTool:
+    entry: CatalogEntry
+    run: Run
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self.tools: dict[str, ServedTool] = {}
+        self._resources: list[Resource] = []
+
+    @overload
+    def tool(self, function: F, /, **options: Unpack[ToolOptions]) -> F: ...
+    @overload
+    def tool(self, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+    def tool(self, function: F | None = None, /, **options: Unpack[ToolOptions]) -> F | Callable[[F], F]:
+        """Serve a function, async or plain. Its hints become the schema, and its docstring the description."""
+
+        def register(function: F) -> F:
+            wrapped = Function(function)
+            found = {"name": wrapped.name, "description": wrapped.description, "parameters": wrapped.schema}
+            self.add(wrapped.run, **(found | options))
+            return function
+
+        return register(function) if function else register
+
+    def add(self, run: Run, **fields: Any) -> None:
+        """Serve a tool that brings its own schema, in `parameters`. `run` gets the whole call."""
+        name = fields.get("name")
+        if unknown := sorted(fields.keys() - CatalogEntry.model_fields.keys()):
+            raise CallyardError(f"Tool {name}: there is no option {unknown[0]}: check its spelling.")
+        if not fields.get("description"):
+            raise CallyardError(f"Tool {name} has no description, which the model needs: give it a docstring.")
+        if name in self.tools:
+            raise CallyardError(f"Two tools are named {name}: give one of them another, with name=.")
+        try:
+            entry = CatalogEntry.model_validate({"requires_approval": False} | fields)
+        except ValidationError as error:
+            raise CallyardError(f"Tool {name}: {explain(error, fields)}.") from None
+        if "call_deadline_seconds" not in fields:  # The default must not cut short a run that was given longer.
+            needed = entry.timeout_seconds * entry.max_attempts + _QUEUEING_SECONDS
+            entry.call_deadline_seconds = max(entry.call_deadline_seconds, needed)
+        self.tools[entry.name] = ServedTool(entry, run)
+
+    def resource(self, opener: Callable[[], AsyncIterator[Any] | Iterator[Any]]) -> Resource:
+        """Share what a generator yields, such as a pool. A tool takes it as `Annotated[Pool, the_resource]`."""
+        wrap: Any = asynccontextmanager if inspect.isasyncgenfunction(opener) else contextmanager
+        self._resources.append(resource := Resource(wrap(opener)))
+        return resource
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for resource in self._resources:
+                manager = resource.open()
+                if isinstance(manager, AbstractAsyncContextManager):
+                    resource.value = await stack.enter_async_context(manager)
+                else:
+                    resource.value = stack.enter_context(manager)
+            yield
+
+    def mount(
+        self, app: "FastStream | AsgiFastStream", settings: "Settings | None" = None, *, register: bool = True
+    ) -> None:
+        """Serve these tools for as long as a FastStream app runs, through its Kafka broker's connection."""
+        from callyard.executor.mounting import mount  # It imports Kafka's client, which defining tools does not need.
+
+        mount(self, app, settings, register=register)

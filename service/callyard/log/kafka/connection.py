@@ -1,0 +1,97 @@
+"""From settings to the arguments of a Kafka connection: addresses, TLS and SASL."""
+
+import ssl
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aiokafka.abc import AbstractTokenProvider
+
+from callyard.errors import CallyardError
+from callyard.settings import Settings
+
+if TYPE_CHECKING:
+    from faststream.kafka import KafkaBroker
+
+Connection = dict[str, Any]
+
+
+def connection_of(settings: Settings) -> Connection:
+    connection: Connection = {"bootstrap_servers": settings.brokers.split(",")}
+    uses_tls = settings.tls or bool(settings.tls_ca_file or settings.tls_cert_file)
+    if uses_tls:
+        connection |= {"security_protocol": "SSL", "ssl_context": _tls(settings)}
+    if mechanism := settings.sasl_mechanism:
+        connection |= {"security_protocol": "SASL_SSL" if uses_tls else "SASL_PLAINTEXT", "sasl_mechanism": mechanism}
+        if mechanism == "OAUTHBEARER":
+            connection["sasl_oauth_token_provider"] = _Tokens(settings)
+        else:
+            username, password = _credentials(settings)
+            connection |= {"sasl_plain_username": username, "sasl_plain_password": password}
+    elif settings.sasl_username:
+        raise CallyardError("CALLYARD_SASL_USERNAME is set without a mechanism: set CALLYARD_SASL_MECHANISM.")
+    return connection
+
+
+def connection_of_broker(broker: "KafkaBroker") -> Connection:
+    """The way into Kafka that a user's own FastStream broker has."""
+    options = broker.config.broker_config.builder.keywords  # type: ignore[attr-defined]
+    return {name: value for name, value in options.items() if name.startswith(("bootstrap", "security", "ssl", "sasl"))}
+
+
+def _tls(settings: Settings) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=settings.tls_ca_file)
+        if settings.tls_cert_file:
+            context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file)
+    except OSError as error:
+        raise CallyardError(f"Cannot load the TLS files ({error}): check CALLYARD_TLS_*_FILE.") from None
+    return context
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig").strip()
+    except OSError as error:
+        raise CallyardError(f"Cannot read {path} ({error.strerror}): check CALLYARD_SASL_*_FILE.") from None
+
+
+def _credentials(settings: Settings) -> tuple[str, str]:
+    password = settings.sasl_password.get_secret_value() if settings.sasl_password else None
+    if settings.sasl_password_file:
+        password = _read(settings.sasl_password_file)
+    if not settings.sasl_username or not password:
+        raise CallyardError("SASL needs a user and a password: set CALLYARD_SASL_USERNAME and CALLYARD_SASL_PASSWORD.")
+    return settings.sasl_username, password
+
+
+class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
+    """From a file that something else keeps fresh, or by OAuth's client-credentials grant."""
+
+    def __init__(self, settings: Settings) -> None:
+        if not settings.sasl_token_file and not settings.sasl_token_url:
+            raise CallyardError("OAUTHBEARER needs tokens: set CALLYARD_SASL_TOKEN_FILE or CALLYARD_SASL_TOKEN_URL.")
+        self._settings = settings
+        self._token, self._renew_at = "", 0.0
+
+    async def token(self) -> str:
+        if self._settings.sasl_token_file:
+            return _read(self._settings.sasl_token_file)
+        if time.monotonic() >= self._renew_at:
+            await self._renew()
+        return self._token
+
+    async def _renew(self) -> None:
+        import httpx  # Slow to import, and a client needs it for nothing else.
+
+        settings = self._settings
+        form = {"grant_type": "client_credentials"} | ({"scope": settings.sasl_scope} if settings.sasl_scope else {})
+        try:
+            async with httpx.AsyncClient() as http:
+                response = await http.post(str(settings.sasl_token_url), data=form, auth=_credentials(settings))
+            grant = response.raise_for_status().json()
+            self._token = grant["access_token"]
+        except (httpx.HTTPError, ValueError, KeyError) as error:
+            # aiokafka takes this for a failed connection, and tries again.
+            raise ConnectionError(f"no token from CALLYARD_SASL_TOKEN_URL ({type(error).__name__})") from None
+        self._renew_at = time.monotonic() + float(grant.get("expires_in", 60)) / 2

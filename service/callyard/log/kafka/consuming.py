@@ -1,0 +1,165 @@
+"""Reading from Kafka, alone or as a member of a group."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Mapping
+from functools import partial
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
+from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
+
+from callyard.log.kafka import workarounds
+from callyard.log.kafka.cluster import Cluster
+from callyard.log.kafka.connection import Connection
+from callyard.log.kafka.faults import CALL_SECONDS, bounded, translate
+from callyard.log.port import Batch, Commit, Listener, LogError, Place
+from callyard.waiting import stop
+
+_FETCHING = {"isolation_level": "read_committed", "auto_offset_reset": "earliest", "fetch_max_wait_ms": 1000}
+_SWEEP_SECONDS = 0.25
+_REBALANCE_SECONDS = 15
+
+
+class KafkaReader:
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._positions: dict[Any, int] = {}
+        self._swept_at = 0.0
+
+    @classmethod
+    async def open(cls, connection: Connection, positions: Mapping[Place, int]) -> "KafkaReader":
+        consumer = AIOKafkaConsumer(
+            **connection,
+            **_FETCHING,
+            client_id="callyard",
+            request_timeout_ms=CALL_SECONDS * 1000,
+            consumer_timeout_ms=1000,
+        )
+        reader = cls(consumer)
+        reader._positions = {TopicPartition(*place): offset for place, offset in positions.items()}
+        try:
+            async with bounded("start reading"):
+                consumer.assign(list(reader._positions))
+                await consumer.start()
+        except BaseException:
+            await reader.close()
+            raise
+        for place, offset in reader._positions.items():
+            consumer.seek(place, offset)
+        return reader
+
+    async def poll(self, seconds: float) -> list[Batch]:
+        try:
+            found = await self._consumer.getmany(timeout_ms=seconds * 1000)
+        except errors.KafkaError as error:
+            raise translate(error, "read") from error
+        places = found
+        if not found or time.monotonic() - self._swept_at > _SWEEP_SECONDS:  # For positions that only markers moved.
+            places, self._swept_at = self._consumer.assignment(), time.monotonic()
+        batches = []
+        for place in places:
+            position = workarounds.known_position(self._consumer, place)
+            if place in found or position not in (None, self._positions.get(place)):
+                self._positions[place] = position = found[place][-1].offset + 1 if position is None else position
+                batches.append(Batch(Place(*place), found.get(place, ()), position))
+        return batches
+
+    async def close(self) -> None:
+        await _close_quietly(self._consumer.stop())
+
+
+async def _close_quietly(closing: Awaitable[None]) -> None:
+    """aiokafka can leak a cancellation out of `stop`, and must not be interrupted in it."""
+    task = asyncio.ensure_future(closing)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await asyncio.wait([task], timeout=3)
+
+
+class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
+    """A FastStream subscriber, acknowledged by hand. It is polled, because a handler sees one message at a time."""
+
+    def __init__(
+        self, connection: Connection, cluster: Cluster, group: str, topic: str, listener: Listener, reads: bool
+    ):
+        # Imported here because it takes half a second, which a client that joins no group should not pay.
+        from faststream import AckPolicy
+        from faststream.kafka import KafkaBroker
+
+        self._cluster, self._group, self._listener, self._reads = cluster, group, listener, reads
+        self._generation = (-1, "")
+        self._failure: Exception | None = None
+        self._reader: KafkaReader | None = None
+        self._is_stable = False
+        # aiokafka's sticky assignor keeps its memory on the class. Range is the one that every other client offers.
+        self._assignor: Any = type("Sticky", (StickyPartitionAssignor,), {})
+        broker = KafkaBroker(connection["bootstrap_servers"], consumer_only=True, logger=None, client_id="callyard")
+        broker.config.broker_config.builder = partial(
+            AIOKafkaConsumer, **connection, request_timeout_ms=(_REBALANCE_SECONDS + 5) * 1000
+        )
+        self._subscriber: Any = broker.subscriber(  # type: ignore[call-overload]
+            topic,
+            group_id=group,
+            listener=self,
+            ack_policy=AckPolicy.MANUAL,
+            no_reply=True,
+            partition_assignment_strategy=(self._assignor, RangePartitionAssignor),
+            session_timeout_ms=6000,
+            heartbeat_interval_ms=1000,
+            rebalance_timeout_ms=_REBALANCE_SECONDS * 1000,
+            max_poll_interval_ms=2**31 - 1,  # Not polling is how a busy member pauses.
+            consumer_timeout_ms=1000,
+            **_FETCHING,
+        )
+        broker._setup_logger()
+        self._joining = asyncio.create_task(self._join())
+
+    async def _join(self) -> None:
+        while True:
+            try:
+                await self._subscriber.start()
+                return
+            except (errors.KafkaError, OSError) as error:
+                self._failure = error
+                await _close_quietly(self._subscriber.stop())
+                await asyncio.sleep(1)
+
+    async def on_partitions_revoked(self, revoked: object) -> None:
+        if self._is_stable:
+            self._is_stable = False
+            await self._listener.revoked()
+
+    async def on_partitions_assigned(self, assigned: set[Any]) -> None:
+        consumer = self._subscriber.consumer
+        self._generation = workarounds.generation_of(consumer)
+        self._assignor.on_generation_assignment(self._generation[0])
+        self._reader, self._is_stable = KafkaReader(consumer), True
+        consumer.pause(*assigned)  # Records would otherwise arrive while the listener is still at work.
+        await self._listener.assigned(sorted(place.partition for place in assigned))
+        if self._reads:
+            consumer.resume(*assigned)
+
+    async def poll(self, seconds: float) -> list[Batch]:
+        if failure := self._failure:
+            self._failure = None
+            raise translate(failure, f"join {self._group}")
+        if self._reader is None:
+            await asyncio.wait([self._joining], timeout=seconds)
+            return []
+        reader = self._reader
+        batches = await reader.poll(seconds)
+        # A poll that straddles a rebalance may report a bare position from the assignment before it.
+        return batches if self._is_stable and reader is self._reader else [batch for batch in batches if batch.records]
+
+    async def commit(self, offsets: Mapping[Place, Commit]) -> None:
+        if self._generation[0] < 0:
+            raise LogError(f"This member has not joined {self._group} yet.")
+        await self._cluster.commit(self._group, offsets, self._generation)
+
+    async def is_current(self) -> bool:
+        return self._generation[0] >= 0 and await self._cluster.is_current(self._group, self._generation)
+
+    async def close(self) -> None:
+        await stop(self._joining)
+        await _close_quietly(self._subscriber.stop())

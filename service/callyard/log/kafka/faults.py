@@ -1,0 +1,44 @@
+"""aiokafka's errors, translated in one place."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiokafka import errors
+
+from callyard.log.port import LogError
+
+CALL_SECONDS = 10
+
+_FORBIDDEN = (
+    errors.TopicAuthorizationFailedError,
+    errors.GroupAuthorizationFailedError,
+    errors.ClusterAuthorizationFailedError,
+    errors.TransactionalIdAuthorizationFailed,
+)
+
+
+class Forbidden(LogError):
+    pass
+
+
+def translate(error: Exception, doing: str) -> LogError:
+    if isinstance(error, _FORBIDDEN):
+        return Forbidden(f"Kafka does not let this user {doing} ({error}): grant the ACLs of its role.")
+    cause = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+    return LogError(f"Could not {doing}: {cause}.")
+
+
+@asynccontextmanager
+async def bounded(doing: str, seconds: float = CALL_SECONDS) -> AsyncIterator[None]:
+    """Most of aiokafka's calls retry for ever."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except (errors.KafkaError, OSError) as error:
+        raise translate(error, doing) from error
+
+
+def check(error_code: int, detail: str | None = None) -> None:
+    if error_code:
+        raise errors.for_code(error_code)(*filter(None, [detail]))

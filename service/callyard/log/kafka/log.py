@@ -1,0 +1,52 @@
+"""The port's calls, each passed to the part that serves it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from callyard.log.kafka import workarounds
+from callyard.log.kafka.cluster import Cluster
+from callyard.log.kafka.connection import Connection, connection_of
+from callyard.log.kafka.consuming import KafkaMember, KafkaReader
+from callyard.log.kafka.producing import Destinations, Producer, Publisher
+from callyard.log.port import Listener, Outgoing, Place
+from callyard.settings import Settings
+
+
+class KafkaLog(Cluster):
+    """Use it with `async with`, or `connect` and `close` it."""
+
+    def __init__(self, connection: Connection) -> None:
+        workarounds.apply()
+        super().__init__(connection)
+        self._connection = connection
+        self._destinations = Destinations(self)
+        self._publisher = Publisher(connection, self._destinations)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(connection_of(settings))
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def publish(self, records: Sequence[Outgoing]) -> None:
+        await self._publisher.publish(records)
+
+    async def writer(self, transactional_id: str) -> Producer:
+        writer = Producer(self._connection, self._destinations, transactional_id)
+        await writer.start()
+        return writer
+
+    async def reader(self, positions: Mapping[Place, int]) -> KafkaReader:
+        return await KafkaReader.open(self._connection, positions)
+
+    async def join(self, group: str, topic: str, listener: Listener, *, reads: bool = True) -> KafkaMember:
+        return KafkaMember(self._connection, self, group, topic, listener, reads)
+
+    async def close(self) -> None:
+        await self._publisher.close()
+        await super().close()

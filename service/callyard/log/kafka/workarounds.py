@@ -1,0 +1,74 @@
+"""Every place where Callyard reaches into aiokafka 0.14. Each has a test that fails once it is no longer needed."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from aiokafka import errors
+from aiokafka.consumer.fetcher import PartitionRecords
+from aiokafka.consumer.group_coordinator import GroupCoordinator
+from aiokafka.producer import sender
+from aiokafka.protocol.commit import OffsetFetchResponse_v2, OffsetFetchResponse_v3
+
+ORIGINAL_BACKOFF_SECONDS = sender.BACKOFF_OVERRIDE
+original_contains_abort_marker = PartitionRecords._contains_abort_marker
+original_send_to_coordinator = GroupCoordinator._send_req
+
+
+def _contains_abort_marker(self: Any, batch: Any) -> bool:
+    """Compaction leaves empty control batches behind, and aiokafka raises on them."""
+    try:
+        return bool(original_contains_abort_marker(self, batch))
+    except errors.KafkaError:
+        return False
+
+
+async def _send_to_coordinator(self: Any, request: Any) -> Any:
+    """aiokafka reads a coordinator's error on OffsetFetch as "nothing committed", and would start from the top."""
+    response = await original_send_to_coordinator(self, request)
+    if isinstance(response, OffsetFetchResponse_v2 | OffsetFetchResponse_v3) and response.error_code:
+        self.coordinator_dead()
+        raise errors.for_code(response.error_code)()
+    return response
+
+
+def apply() -> None:
+    PartitionRecords._contains_abort_marker = _contains_abort_marker
+    GroupCoordinator._send_req = _send_to_coordinator
+    # A transaction that follows another at once is told to wait for its markers, which takes about a millisecond.
+    sender.BACKOFF_OVERRIDE = 0.002
+
+
+def generation_of(consumer: Any) -> tuple[int, str]:
+    """The public `commit` refuses partitions that are not assigned, and nothing public sends a heartbeat."""
+    coordinator = consumer._coordinator
+    return (coordinator.generation, coordinator.member_id) if coordinator else (-1, "")
+
+
+def known_position(consumer: Any, place: Any) -> int | None:
+    """The public `position` blocks for as long as a partition has none."""
+    assignment = consumer._subscription.subscription.assignment
+    state = assignment.state_value(place) if assignment else None
+    return state.position if state and state.has_valid_position else None
+
+
+def client_of(admin: Any) -> Any:
+    return admin._client
+
+
+async def abandon(producer: Any) -> None:
+    """Drop a producer at once. `stop` first flushes, and waits for ever if a record cannot be delivered."""
+    producer._closed = True
+    producer._message_accumulator.fail_all(errors.ProducerClosed())
+    if task := producer._sender.sender_task:
+        # The first cancellation only makes the sender wait for its requests; each later one ends one of those.
+        for _ in range(50):
+            if not task.cancel():
+                break
+            await asyncio.sleep(0)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    transactions = producer._txn_manager
+    if transactions and (waiter := transactions._transaction_waiter) and waiter.done() and not waiter.cancelled():
+        waiter.exception()  # Nobody will look at it now, which asyncio would otherwise report.
+    with suppress(Exception):
+        await producer.client.close()

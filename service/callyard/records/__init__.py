@@ -1,0 +1,1 @@
+"""The wire contract: the topics, and the JSON records on them."""

@@ -1,0 +1,82 @@
+"""What all records share: their limits, how they are read, and how a fault in one is worded."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from callyard.records.jsontext import BadJson, Json, clip, load_object
+
+MAX_RECORD_BYTES = 1_000_000
+"""The largest value that Callyard writes to a public topic. Kafka's default limit is a little above it."""
+MAX_METADATA_BYTES = 256_000
+MAX_ID_LENGTH = 256
+TOOL_NAME_PATTERN = r"^[A-Za-z0-9_-]{1,64}$"
+
+Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH)]
+ToolName = Annotated[str, Field(pattern=TOOL_NAME_PATTERN)]
+Seconds = Annotated[float, Field(gt=0, le=365 * 86_400, allow_inf_nan=False)]
+
+
+class BadRecord(ValueError):
+    """A record breaks the contract; the message names the field."""
+
+
+class Shape(BaseModel):
+    """A JSON object of the contract. Unknown fields are ignored."""
+
+    model_config = ConfigDict(defer_build=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def parse(cls, data: bytes | None) -> Self:
+        return cls.of(read_object(data))
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        """Many JSON libraries write null for a field that was not set, so null means absent."""
+        try:
+            return cls.model_validate(without_nulls(body))
+        except ValidationError as error:
+            raise BadRecord(explain(error, body)) from None
+
+
+def read_object(data: bytes | None, *, strict: bool = True, exact: bool = False) -> Json:
+    try:
+        return load_object(data, strict=strict, exact=exact)
+    except BadJson as error:
+        raise BadRecord(f"the record is {error}") from None
+
+
+def without_nulls(body: Json) -> Json:
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def explain(error: ValidationError, body: Any) -> str:
+    """One line on the most specific fault. It quotes no value, since a value may be private."""
+    faults = error.errors(include_url=False, include_input=False)[:20]
+    path, fault = max(((_path(f["loc"], f["type"], body), f) for f in faults), key=lambda pair: len(pair[0]))
+    message = clip(fault["msg"].removeprefix("Value error, "), 300)
+    return f"{field_name(path)}: {message}" if path else message
+
+
+def field_name(path: Iterable[str | int]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{clip(step, 64)}" for step in path).lstrip(".")
+
+
+def _path(location: tuple[str | int, ...], kind: str, node: Any) -> list[str | int]:
+    """The steps of pydantic's location that exist in the input; the others name branches of a union."""
+    path = []
+    for step in location:
+        if (isinstance(node, dict) and step in node) or (isinstance(node, list) and isinstance(step, int)):
+            path.append(step)
+            node = node[step]  # type: ignore[index]
+    if kind == "missing" and path[-1:] != [location[-1]]:
+        path.append(location[-1])
+    return path
+
+
+@lru_cache(maxsize=8)  # The records of one decision share their times.
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"

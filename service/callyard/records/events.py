@@ -1,0 +1,70 @@
+"""`events`: each conversation's story."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from callyard.records.base import Shape, timestamp
+from callyard.records.jsontext import Json
+from callyard.records.results import Error, Status, Usage
+
+PREVIEW_LENGTH = 300
+
+EventType = Literal[
+    "request_accepted",
+    "request_repeated",
+    "request_rejected",
+    "model_request",
+    "model_retry",
+    "text_delta",
+    "model_reply",
+    "model_corrected",
+    "call_rejected",
+    "approval_requested",
+    "approval_resolved",
+    "call_published",
+    "call_retry",
+    "call_finished",
+    "late_result",
+    "command_accepted",
+    "command_rejected",
+    "finished",
+]
+
+
+class Event(Shape):
+    """One step of a conversation. Each type fills the fields that apply to it."""
+
+    type: EventType
+    request_id: str
+    at: datetime
+    round: int | None = None
+    model: str | None = None
+    text: str | None = None
+    """A text delta, a late result, or the first 300 characters of a question, reply or result."""
+    stream_id: str | None = None
+    """Names one attempt at a round. Drop the deltas of an attempt when the round's next one begins."""
+    index: int | None = None
+    """A delta's place in its attempt, from 0. A delta may be repeated."""
+    usage: Usage | None = None
+    name: str | None = None
+    """The tool."""
+    tool_call_id: str | None = None
+    """Absent while a call waits for approval."""
+    arguments: str | None = None
+    """The first 300 characters of the arguments."""
+    attempt: int | None = None
+    is_error: bool | None = None
+    seconds: float | None = None
+    """How long the step took or, on a retry, how long it waits."""
+    decision: Literal["approved", "denied", "expired"] | None = None
+    by: str | None = None
+    command: str | None = None
+    command_id: str | None = None
+    reason: str | None = None
+    request_digest: str | None = None
+    status: Status | None = None
+    error: Error | None = None
+
+
+def event(type: EventType, request_id: str, now: float, **fields: Any) -> Json:
+    return {"type": type, "request_id": request_id, "at": timestamp(now), **fields}

@@ -1,0 +1,78 @@
+"""`catalog`, `tools.<name>`, `tool-results` and `approvals`: all that concerns a tool."""
+
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from pydantic import Field
+
+from callyard.records.base import Id, Seconds, Shape, ToolName, read_object
+from callyard.records.jsontext import Json
+
+
+class CatalogEntry(Shape):
+    """Lists a tool. The first four fields are required, so that a typo cannot leave a tool ungated."""
+
+    name: ToolName
+    description: Annotated[str, Field(min_length=1)]
+    parameters: Json
+    """A JSON Schema for the arguments."""
+    requires_approval: bool
+    at_most_once: bool | None = None
+    """Never run a call twice. Defaults to whether approval is required."""
+    timeout_seconds: Seconds = 60
+    """Bounds one run."""
+    call_deadline_seconds: Seconds = 300
+    """Bounds the time from publication to result, queueing and retries included."""
+    max_attempts: Annotated[int, Field(ge=1, le=100)] = 1
+    """Counts runs that failed or timed out."""
+    version: Annotated[int, Field(ge=0, lt=2**63)] = 1
+    retired: bool = False
+
+
+class ToolCall(Shape):
+    """One call, for an executor to run."""
+
+    request_id: Id
+    tool_call_id: Id
+    """Unique, and the same on every redelivery and retry: use it as an idempotency key."""
+    name: str
+    arguments: Json
+    """They have passed the tool's schema."""
+    version: int = 1
+    attempt: int = 1
+    at_most_once: bool = False
+    """Commit the call's offset before running it."""
+    timeout_seconds: float | None = None
+    deadline: datetime | None = None
+    """Do not start the call after this time."""
+    metadata: Json = {}
+
+
+class ApprovalRequest(ToolCall):
+    """A call that waits for a person."""
+
+    expires_at: datetime
+
+
+class ToolResult(Shape):
+    """An executor's answer to a call. The first one wins."""
+
+    request_id: Id
+    tool_call_id: Id
+    content: Any = None
+    """Any JSON. A string reaches the model as it is."""
+    is_error: bool = False
+    attempt: int | None = None
+    """The call's `attempt`, so that a repeated error is not counted twice."""
+    retry: bool = True
+    """False makes an error final, whatever `max_attempts` says."""
+    outcome_unknown: bool = False
+    """The call may or may not have taken effect."""
+
+    @classmethod
+    def parse(cls, data: bytes | None) -> Self:
+        # The content only becomes text for the model, so a NaN in it is no reason to lose the result.
+        body = read_object(data, strict=False)
+        if not isinstance(body.get("content"), str | None):
+            body["content"] = read_object(data, strict=False, exact=True)["content"]
+        return cls.of(body)

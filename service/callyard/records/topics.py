@@ -1,0 +1,34 @@
+"""The names of a deployment's topics and groups."""
+
+import re
+
+
+class Topics:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.requests = f"{prefix}.requests"
+        self.results = f"{prefix}.results"
+        self.tool_results = f"{prefix}.tool-results"
+        self.catalog = f"{prefix}.catalog"
+        self.approvals = f"{prefix}.approvals"
+        self.commands = f"{prefix}.commands"
+        self.events = f"{prefix}.events"
+        self.dead_letters = f"{prefix}.dead-letters"
+
+        # Only workers read and write these.
+        self.journal = f"{prefix}.journal"
+        self.forwarded = f"{prefix}.forwarded"  # Requests on their way home. They wait for admission.
+        self.handoffs = f"{prefix}.handoffs"  # Everything else that one partition sends another. It never waits.
+
+        self.inputs = (self.requests, self.forwarded, self.tool_results, self.commands, self.handoffs)
+        self.worker_group = f"{prefix}.workers"
+
+    def tool(self, name: str) -> str:
+        """A tool's topic, and also the group of its executors."""
+        return f"{self.prefix}.tools.{name}"
+
+    def transactional_id(self, partition: int) -> str:
+        return f"{self.prefix}.partition-{partition}"
+
+    def allows_reply_to(self, topic: str) -> bool:
+        return topic.startswith(f"{self.results}.") and re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic) is not None

@@ -1,0 +1,72 @@
+"""Prometheus metrics. Counts come from committed events, so a crash counts nothing twice."""
+
+from collections.abc import Mapping, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from callyard.correlator.signals import Announce
+
+_SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(f"callyard_{name}", help, labels, registry=registry)
+
+        def gauge(name: str, help: str, *labels: str) -> Gauge:
+            return Gauge(f"callyard_{name}", help, labels, registry=registry)
+
+        def histogram(name: str, help: str, *labels: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(f"callyard_{name}", help, labels, registry=registry, buckets=buckets)
+
+        self.faults = counter("faults", "Dead letters, failed commits, undeliverable records and bugs.", "kind")
+        self.tool_seconds = histogram("tool_run_seconds", "One run, in the executor.", "tool", "outcome")
+        self._results = counter("results", "Conversations ended.", "status", "code")
+        self._tokens = counter("tokens", "Tokens, as providers report them.", "model", "kind")
+        self._retries = counter("model_retries", "Attempts that failed and were made again.")
+        self._rejected = counter("calls_rejected", "Calls that went back to the model without being run.")
+        self._conversation_seconds = histogram("conversation_seconds", "From publication to result.")
+        self._rounds = histogram("rounds", "Model replies in a conversation.", buckets=(1, 2, 3, 5, 10, 20, 50))
+        self._model_seconds = histogram("model_seconds", "One successful model call.", "model")
+        self._call_seconds = histogram("call_seconds", "From a call's publication to its result.", "tool", "outcome")
+        self._commit_seconds = histogram("commit_seconds", "One transaction.")
+        self._lag = gauge("lag", "Offsets not yet dealt with, in this process's partitions.", "topic")
+        self._levels = {
+            "in_flight": gauge("in_flight", "Conversations in a worker, or calls in an executor."),
+            "parked": gauge("parked", "Conversations that wait only for approval."),
+            "state_bytes": gauge("state_bytes", "The size of a worker's open conversations."),
+            "partitions": gauge("partitions", "Partitions that this process serves."),
+        }
+
+    def committed(self, events: Sequence[Announce], seconds: float) -> None:
+        self._commit_seconds.observe(seconds)
+        for announced in events:
+            event = announced.record
+            match event["type"]:
+                case "call_finished":
+                    outcome = "error" if event["is_error"] else "ok"
+                    self._call_seconds.labels(event["name"], outcome).observe(event["seconds"])
+                case "model_reply":
+                    self._model_seconds.labels(event["model"]).observe(event["seconds"])
+                    for kind in ("input", "output", "cached"):
+                        self._tokens.labels(event["model"], kind).inc(getattr(event["usage"], f"{kind}_tokens"))
+                case "finished":
+                    self._results.labels(event["status"], event["error"].code if event["error"] else "").inc()
+                    self._conversation_seconds.observe(event["seconds"])
+                    self._rounds.observe(event["round"])
+                case "model_retry":
+                    self._retries.inc()
+                case "call_rejected":
+                    self._rejected.inc()
+
+    def render(self, levels: Mapping[str, int], lag: Mapping[str, int]) -> bytes:
+        for name, level in levels.items():
+            self._levels[name].set(level)
+        self._lag.clear()
+        for topic, offsets in lag.items():
+            self._lag.labels(topic).set(offsets)
+        return generate_latest(self._registry)

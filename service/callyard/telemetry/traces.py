@@ -1,0 +1,125 @@
+"""OpenTelemetry traces, under the GenAI conventions.
+
+A conversation may outlive its worker, so its span is not held open. Its ids are chosen on arrival and journaled,
+and whichever worker commits the result emits the span under them.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from datetime import datetime
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
+from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from callyard.correlator.signals import Announce
+from callyard.records.jsontext import Json
+from callyard.records.tools import ToolCall
+from callyard.telemetry.observer import TRACE_HEADER
+
+_SAMPLE = Decision.RECORD_AND_SAMPLE
+_PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai", "anthropic": "anthropic"}
+
+
+class _Ids(RandomIdGenerator):
+    chosen: trace.SpanContext | None = None
+
+    def generate_trace_id(self) -> int:
+        return self.chosen.trace_id if self.chosen else super().generate_trace_id()
+
+    def generate_span_id(self) -> int:
+        return self.chosen.span_id if self.chosen else super().generate_span_id()
+
+
+class Traces:
+    """Configured by the standard `OTEL_*` variables."""
+
+    def __init__(self, role: str, models: dict[str, tuple[str, str]]) -> None:
+        """`models` gives each configured name's format and id."""
+        self._models = models
+        self._ids = _Ids()
+        resource = Resource.create({"service.name": f"callyard-{role}"}).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, id_generator=self._ids)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("callyard")
+        if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            trace.set_tracer_provider(self._provider)  # So that spans made inside tools join the trace.
+
+    def open(self, traceparent: str | None) -> str:
+        """`<the conversation's traceparent>;<the publisher's>`."""
+        context = _context(traceparent)
+        parent = trace.get_current_span(context).get_span_context()
+        trace_id = parent.trace_id or self._ids.generate_trace_id()
+        is_sampled = self._provider.sampler.should_sample(context, trace_id, "invoke_agent").decision is _SAMPLE
+        own = f"00-{trace_id:032x}-{self._ids.generate_span_id():016x}-{is_sampled:02x}"
+        return f"{own};{traceparent if parent.is_valid else ''}"
+
+    def committed(self, events: Sequence[Announce]) -> None:
+        for announced in events:
+            own, has_span, parent = (announced.trace or "").partition(";")
+            if has_span and announced.record["type"] == "model_reply":
+                self._model_span(announced.record, own)
+            elif has_span and announced.record["type"] == "finished":
+                self._conversation_span(announced.record, own, parent)
+
+    def _model_span(self, event: Json, conversation: str) -> None:
+        api, model = self._models.get(event["model"], ("", event["model"]))
+        attributes = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": _PROVIDERS.get(api, "unknown"),
+            "gen_ai.request.model": model,
+            "gen_ai.usage.input_tokens": event["usage"].input_tokens,
+            "gen_ai.usage.output_tokens": event["usage"].output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": event["usage"].cached_tokens,
+        }
+        self._emit(f"chat {model}", SpanKind.CLIENT, event, conversation, attributes)
+
+    def _conversation_span(self, event: Json, own: str, parent: str) -> None:
+        self._ids.chosen = trace.get_current_span(_context(own)).get_span_context()
+        try:
+            self._emit("invoke_agent", SpanKind.INTERNAL, event, parent, {"gen_ai.operation.name": "invoke_agent"})
+        finally:
+            self._ids.chosen = None
+
+    def _emit(self, name: str, kind: SpanKind, event: Json, parent: str, attributes: dict[str, Any]) -> None:
+        end_ns = int(datetime.fromisoformat(event["at"]).timestamp() * 1e9)
+        attributes["gen_ai.conversation.id"] = event["request_id"]
+        start_ns = end_ns - int(event["seconds"] * 1e9)
+        span = self._tracer.start_span(name, _context(parent), kind, attributes, start_time=start_ns)
+        if error := event.get("error"):
+            _mark_failed(span, error.code)
+        span.end(end_ns)
+
+    def running(self, call: ToolCall, traceparent: str | None) -> AbstractContextManager[object]:
+        attributes = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": call.name,
+            "gen_ai.tool.call.id": call.tool_call_id,
+            "gen_ai.conversation.id": call.request_id,
+        }
+        return self._tracer.start_as_current_span(
+            f"execute_tool {call.name}", _context(traceparent), attributes=attributes, record_exception=False
+        )
+
+    def failed(self, outcome: str) -> None:
+        _mark_failed(trace.get_current_span(), outcome)
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+
+def _context(traceparent: str | None) -> Context:
+    return TraceContextTextMapPropagator().extract({TRACE_HEADER: traceparent or ""})
+
+
+def _mark_failed(span: trace.Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)

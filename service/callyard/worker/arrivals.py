@@ -1,0 +1,60 @@
+"""Reading a record of `requests`, far enough to know who is owed a result."""
+
+from itertools import count
+
+from callyard.correlator.signals import Arrival
+from callyard.log.port import Record, partition_of
+from callyard.neutral import Failure
+from callyard.records.base import MAX_METADATA_BYTES, BadRecord, read_object
+from callyard.records.jsontext import dumps
+from callyard.records.requests import Request, digest_of, id_of
+
+
+class Envelope:
+    """A JSON object with a usable id. Raises `BadRecord` for anything less, which can only be dead-lettered."""
+
+    def __init__(self, record: Record, partitions: int, max_bytes: int) -> None:
+        self._data = record.value or b""
+        if len(self._data) > max_bytes:
+            raise BadRecord(f"the record takes {len(self._data):,} bytes, and the limit is {max_bytes:,}")
+        self._ambiguity: BadRecord | None = None
+        try:
+            self._body = read_object(self._data)
+        except BadRecord as error:
+            self._body, self._ambiguity = read_object(self._data, strict=False), error
+            if '"request_id"' in str(error):
+                raise
+        self.request_id = id_of(self._body) or _derived_id(record, partitions)
+
+    def open(self) -> Arrival:
+        """The request, or what is wrong with it. Its metadata comes back in the result either way."""
+        metadata, request = b"{}", None
+        try:
+            if self._ambiguity:
+                raise self._ambiguity
+            if self._body.get("metadata") and isinstance(self._body["metadata"], dict):
+                metadata = _metadata_of(self._data)
+            request = Request.of(self._body)
+        except BadRecord as error:
+            failure = Failure("invalid_request", str(error))
+        reply_to = self._body.get("reply_to")
+        return Arrival(
+            self.request_id,
+            request or failure,
+            digest_of(self._body),
+            metadata.decode(),
+            reply_to if isinstance(reply_to, str) else None,
+        )
+
+
+def _derived_id(record: Record, partitions: int) -> str:
+    """An id whose home is where the record already lies. The time tells apart topics that were made again."""
+    ids = (f"at-{record.partition}-{record.offset}-{record.timestamp}-{salt}" for salt in count())
+    return next(id for id in ids if partition_of(id.encode(), partitions) == record.partition)
+
+
+def _metadata_of(data: bytes) -> bytes:
+    metadata = dumps(read_object(data, exact=True)["metadata"])
+    if len(metadata) > MAX_METADATA_BYTES:
+        raise BadRecord(f"metadata: takes {len(metadata):,} bytes, and the limit is {MAX_METADATA_BYTES:,}")
+    return metadata

@@ -1,0 +1,68 @@
+"""One partition's exclusive right to write: taking it, committing under it, and keeping it through a fault."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from callyard.correlator.journal import Checkpoint, Entry, Snapshot
+from callyard.log.port import LogError, Outgoing, Place, Writer
+from callyard.log.reading import read_journal
+from callyard.runtime import Runtime
+
+RETRY_SECONDS = 0.5
+
+
+class Superseded(Exception):
+    """Another worker has written to the journal, so the state in memory is stale."""
+
+
+class Transactions:
+    def __init__(self, runtime: Runtime, number: int, is_ours: Callable[[], Awaitable[bool]]) -> None:
+        self._runtime = runtime
+        self._place = Place(runtime.settings.topics.journal, number)
+        self._is_ours = is_ours
+        self._writer: Writer | None = None
+        self._journal_end = 0
+
+    async def fence(self) -> None:
+        """Shut out every earlier owner. The group is asked first, lest a woken zombie shut out the rightful one."""
+        await self.close()
+        while not await self._is_ours():
+            await asyncio.sleep(RETRY_SECONDS / 5)
+        self._writer = await self._runtime.log.writer(
+            self._runtime.settings.topics.transactional_id(self._place.partition)
+        )
+
+    async def load(self) -> Snapshot:
+        snapshot, self._journal_end = await read_journal(self._runtime.log, self._place)
+        return snapshot
+
+    def journal_record(self, entry: Entry) -> Outgoing:
+        return Outgoing(self._place.topic, *entry, partition=self._place.partition)
+
+    async def commit(self, records: list[Outgoing], checkpoint: Checkpoint) -> None:
+        """Journal entries, outputs and input positions: all of them or none. After a `LogError`, call `recover`."""
+        assert self._writer
+        self._journal_end = await self._writer.commit([*records, self.journal_record(checkpoint.entry())]) + 1
+
+    async def recover(self, attempted: Checkpoint) -> bool:
+        """Take the right to write again, and say whether the failed commit went through after all.
+
+        Fencing settles that commit one way or the other, and then the end of the journal tells which.
+        """
+        while True:
+            try:
+                await self.fence()
+                news, end = await read_journal(self._runtime.log, self._place, self._journal_end)
+                break
+            except LogError as error:
+                self._runtime.observer.fault("commit_failed", partition=self._place.partition, cause=str(error))
+                await asyncio.sleep(RETRY_SECONDS)
+        if news.checkpoint not in (None, attempted):
+            raise Superseded
+        self._journal_end = end
+        return news.checkpoint is not None
+
+    async def close(self) -> None:
+        if writer := self._writer:
+            self._writer = None
+            await writer.close()
