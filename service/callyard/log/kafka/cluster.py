@@ -115,7 +115,9 @@ class Cluster:
 
         await self._retrying("create topics", ask, 30)
         # A broker serves a topic a moment after the controller has made it.
-        await self.ends([Place(topic.name, number) for topic in topics for number in range(topic.partitions)])
+        await self.ends([Place(topic.name, 0) for topic in topics])
+        counts = await self.partition_counts([topic.name for topic in topics])
+        await self.ends([Place(name, number) for name, count in counts.items() for number in range(count)])
 
     def _new_topic(self, topic: Topic) -> Any:
         replicas = topic.replicas if topic.replicas > 0 else min(3, len(self._client.cluster.brokers()))
