@@ -12,6 +12,7 @@ from callyard.executor.share import Share
 from callyard.executor.toolbox import ServedTool
 from callyard.log.dead_letters import cut_short, dead_letter, origin_of
 from callyard.log.port import Batch, Commit, LogError, Member, Outgoing, Place, Record, Undeliverable, header
+from callyard.log.reading import IDLE_POLL_SECONDS
 from callyard.records.base import BadRecord
 from callyard.records.tools import ToolCall
 from callyard.runtime import Runtime
@@ -21,7 +22,6 @@ from callyard.waiting import Signal, Tasks
 _COMMIT_SECONDS = 0.4
 _REVOKE_SECONDS = 3
 _RETRY_SECONDS = 0.5
-_IDLE_POLL_SECONDS = 2
 
 logger = structlog.get_logger()
 
@@ -40,7 +40,7 @@ class ToolServer:
         self._is_stopping = False
         self._committed: dict[Place, Commit] = {}
         self._claims: list[tuple[Share, int, asyncio.Future[None]]] = []
-        self._commit_lock = asyncio.Lock()
+        self._commit_lock, self._revoking = asyncio.Lock(), asyncio.Lock()
         self._changed, self._claimed = Signal(), Signal()
         self._loops: list[asyncio.Task[None]] = []
 
@@ -65,8 +65,12 @@ class ToolServer:
 
     async def revoked(self) -> None:
         self._epoch += 1
-        if not self.is_assigned:
-            return
+        # The lock keeps a stopping executor from rejoining, and then committing an old ledger as a new member.
+        async with self._revoking:
+            if self.is_assigned:
+                await self._put_down()
+
+    async def _put_down(self) -> None:
         shares, self.owned, self.is_assigned = list(self.owned.values()), {}, False
         self._changed.notify()
         for share in shares:
@@ -120,7 +124,7 @@ class ToolServer:
     async def _read(self) -> NoReturn:
         while True:
             try:
-                batches = await self.member.poll(_IDLE_POLL_SECONDS)
+                batches = await self.member.poll(IDLE_POLL_SECONDS)
             except LogError as error:
                 logger.warning("cannot read; trying again", topic=self.topic, cause=str(error))
                 await asyncio.sleep(1)

@@ -151,8 +151,8 @@ class MemoryLog:
         return self._groups[name]
 
     async def join(self, group: str, topic: str, listener: Listener, *, reads: bool = True) -> MemoryMember:
-        reader = self._open_reader({}, [topic])
-        return MemoryMember(self.group(group), self.topics[topic], listener, reader, self.trip)
+        reader = self._open_reader({}, [topic] * reads)
+        return MemoryMember(self.group(group), self.topics[topic], listener, reader, reads, self.trip)
 
     async def committed(self, group: str, places: Collection[Place]) -> dict[Place, Commit]:
         await self.trip("committed")

@@ -92,9 +92,11 @@ class MemoryMember:
         topic: Topic,
         listener: Listener,
         reader: _MovableReader,
+        reads: bool,
         trip: Callable[[str], Awaitable[None]],
     ) -> None:
         self._group, self._topic, self._listener, self._reader, self._trip = group, topic, listener, reader, trip
+        self._reads = reads
         self._seat = _Seat()
         self._generation = -1
         self._membership = asyncio.create_task(self._keep_membership())
@@ -112,7 +114,7 @@ class MemoryMember:
             if seat not in group.seats:
                 continue
             await self._listener.assigned(partitions)
-            places = [Place(self._topic.name, partition) for partition in partitions]
+            places = [Place(self._topic.name, partition) for partition in partitions if self._reads]
             self._reader.move_to({place: group.offsets.get(place, Commit(0)).offset for place in places})
             while self._is_in_generation and not group.is_rebalancing:
                 await group.changed.wait(_HEARTBEAT_SECONDS)

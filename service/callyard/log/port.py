@@ -77,7 +77,7 @@ class Reader(Protocol):
     """Sees committed records only. A position that no longer exists moves to the oldest record."""
 
     async def poll(self, seconds: float) -> list[Batch]:
-        """Blocks until there are records, or for `seconds`. Not polling is how to pause."""
+        """Blocks until there are records, and for `seconds` at most. Not polling is how to pause."""
 
     async def close(self) -> None: ...
 

@@ -12,7 +12,7 @@ from callyard.log.port import Batch, Log, LogError, Place, Reader, Record
 
 _STALL_SECONDS = 30  # Longer than a dead writer's open transaction can hold a reader up.
 _POLL_SECONDS = 0.05
-IDLE_POLL_SECONDS = 0.5
+IDLE_POLL_SECONDS = 30
 
 logger = structlog.get_logger()
 

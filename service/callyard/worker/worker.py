@@ -12,7 +12,7 @@ from callyard.correlator.journal import CHECKPOINT_KEY, Checkpoint
 from callyard.correlator.policy import Policy
 from callyard.log.layout import changed_partitions, check_topics
 from callyard.log.port import Commit, LogError, Member, Place
-from callyard.log.reading import latest
+from callyard.log.reading import IDLE_POLL_SECONDS, latest
 from callyard.models.port import Models
 from callyard.runtime import Runtime
 from callyard.waiting import Signal, Tasks
@@ -48,6 +48,7 @@ class Worker:
         self._open: dict[int, Partition] = {}
         self._is_assigned = False
         self._is_stopping = False
+        self._revoking = asyncio.Lock()
         self._progressed = Signal()
         self._handovers = Tasks()
         self._member: Member
@@ -85,8 +86,11 @@ class Worker:
     # The group
 
     async def revoked(self) -> None:
-        was_assigned, self._is_assigned = self._is_assigned, False
-        if was_assigned:
+        # The lock keeps a stopping worker from rejoining, and then committing old offsets as a new member.
+        async with self._revoking:
+            if not self._is_assigned:
+                return
+            self._is_assigned = False
             partitions = list(self._restored().values())
             for partition in partitions:
                 partition.pause()
@@ -128,7 +132,7 @@ class Worker:
         """The group only says who owns what, and brings no records. Polling it brings its faults to light."""
         while True:
             try:
-                await self._member.poll(5)
+                await self._member.poll(IDLE_POLL_SECONDS)
             except LogError as error:
                 logger.warning("cannot join the group; trying again", cause=str(error))
                 await asyncio.sleep(1)

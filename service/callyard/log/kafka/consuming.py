@@ -19,6 +19,7 @@ from callyard.waiting import stop
 
 _FETCHING = {"isolation_level": "read_committed", "auto_offset_reset": "earliest", "fetch_max_wait_ms": 1000}
 _SWEEP_SECONDS = 0.25
+_LONGEST_POLL_SECONDS = 1  # Markers move a position without ending a poll.
 _REBALANCE_SECONDS = 15
 
 
@@ -52,7 +53,7 @@ class KafkaReader:
 
     async def poll(self, seconds: float) -> list[Batch]:
         try:
-            found = await self._consumer.getmany(timeout_ms=seconds * 1000)
+            found = await self._consumer.getmany(timeout_ms=min(seconds, _LONGEST_POLL_SECONDS) * 1000)
         except errors.KafkaError as error:
             raise translate(error, "read") from error
         places = found
@@ -145,7 +146,7 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
             self._failure = None
             raise translate(failure, f"join {self._group}")
         if self._reader is None:
-            await asyncio.wait([self._joining], timeout=seconds)
+            await asyncio.wait([self._joining], timeout=min(seconds, _LONGEST_POLL_SECONDS))
             return []
         reader = self._reader
         batches = await reader.poll(seconds)

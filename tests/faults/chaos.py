@@ -1,0 +1,213 @@
+"""Real processes on real Kafka, killed at random under load, and then held to the promises.
+
+python -m tests.faults.chaos --conversations 10000 --kills 100 --brokers 3
+"""
+
+import asyncio
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import typer
+
+from callyard.local_kafka import LocalKafka
+from callyard.log.kafka import KafkaLog
+from callyard.log.port import LogError
+from callyard.log.reading import places_of
+from callyard.telemetry.logs import configure_logs
+from callyard.waiting import Signal, stop
+from tests.faults.checker import violations
+from tests.faults.workload import Mind, People, read_history
+from tests.rig.model_server import ModelServer, chat
+from tests.rig.processes import Processes
+
+PARTITIONS = 12
+SECONDS_BETWEEN_FAULTS = 4
+HEALING_SECONDS = 240
+COMMANDS = {"worker": ["worker"], "executor": ["executor", "tests.faults.workload:tools"]}
+
+
+@dataclass
+class Report:
+    problems: list
+    figures: dict
+
+
+class Chaos:
+    def __init__(self, kafka, processes, seed):
+        self.kafka, self.processes, self.random = kafka, processes, Random(seed)
+        self.faults = Counter()
+        self._serving = {role: [] for role in COMMANDS}
+        self._started = []
+        self._repairs = []
+
+    async def start(self, role):
+        self._started.append(process := await self.processes.start(*COMMANDS[role]))
+        self._serving[role].append(process)
+
+    async def strike(self, fault):
+        self.faults[fault] += 1
+        verb, role = fault.split()
+        if role == "broker":
+            node = self.random.randrange(len(self.kafka.ports))
+            await asyncio.to_thread(self.kafka.kill, node)
+            return self._repair_after(15 if len(self.kafka.ports) > 1 else 2, self.kafka.start, node)
+        victim = self._serving[role].pop(self.random.randrange(len(self._serving[role])))
+        if verb == "freeze":
+            victim.send_signal(signal.SIGSTOP)
+            self._serving[role].append(victim)
+            return self._repair_after(9, lambda: victim.returncode is None and victim.send_signal(signal.SIGCONT))
+        victim.send_signal(signal.SIGKILL if verb == "kill" else signal.SIGTERM)
+        return await self.start(role)
+
+    def _repair_after(self, seconds, repair, *arguments):
+        async def later():
+            await asyncio.sleep(seconds)
+            await asyncio.to_thread(repair, *arguments)
+
+        self._repairs.append(asyncio.create_task(later()))
+
+    def plan(self, kills):
+        """The kills, with half as many other faults. Brokers die far enough apart that only one is ever down."""
+        others = ["freeze worker", "restart executor", "restart worker", "freeze executor"]
+        faults = [["kill worker", "kill executor"][n % 2] for n in range(kills)]
+        faults += [others[n % len(others)] for n in range(kills // 2)]
+        self.random.shuffle(faults)
+        for index in range(min(len(faults) // 2, 10), len(faults), 25):
+            faults.insert(index, "kill broker")
+        return faults
+
+    async def rage(self, faults):
+        for fault in faults:
+            await asyncio.sleep(SECONDS_BETWEEN_FAULTS * self.random.uniform(0.5, 1.5))
+            await self.strike(fault)
+        await asyncio.gather(*self._repairs)
+
+    def own_deaths(self):
+        """Processes that ended by themselves. One that starts while no broker answers is meant to."""
+        for process in self._started:
+            output = self.processes.output_of(process)
+            if process.returncode == 1 and "callyard: " in output and "started" not in output:
+                continue
+            if (process.returncode or 0) > 0 or '"event":"bug"' in output:
+                yield f"a process failed: {output[-2000:]}"
+
+    async def keep_staffed(self):
+        while True:
+            await asyncio.sleep(1)
+            for role, serving in self._serving.items():
+                for process in [process for process in serving if process.returncode is not None]:
+                    serving.remove(process)
+                    await self.start(role)
+
+
+async def run(kafka, folder, conversations, kills, seed):
+    random, runs_file = Random(seed), folder / "runs"
+    runs_file.touch()
+    mind = Mind(random)
+
+    async def respond(body):
+        texts = [message["content"].removeprefix("Error: ") for message in body["messages"]]
+        seconds, text, calls = mind.reply(texts, sum(message["role"] == "assistant" for message in body["messages"]))
+        await asyncio.sleep(seconds)
+        return chat(text, *calls)
+
+    async with (
+        ModelServer() as model,
+        Processes(folder, kafka.address, "chaos", model.url) as processes,
+        KafkaLog.of(processes.settings) as log,
+    ):
+        model.respond, topics = respond, processes.settings.topics
+        processes.variables |= {"RUNS_FILE": str(runs_file), "CALLYARD_APPROVAL_TIMEOUT_SECONDS": "10"}
+        await processes.ok("topics", "create", "--partitions", str(PARTITIONS))
+        await processes.ok("tools", "apply", COMMANDS["executor"][1])
+        chaos = Chaos(kafka, processes, seed)
+        for role in [*COMMANDS, *COMMANDS]:
+            await chaos.start(role)
+
+        async def publish(records):
+            while True:
+                try:
+                    return await log.publish(records)
+                except LogError:
+                    await asyncio.sleep(0.5)
+
+        people, answered, changed = People(log, topics, PARTITIONS, random, publish), set(), Signal()
+
+        async def note(result):
+            answered.add(result["request_id"])
+            changed.notify()
+
+        errands = [
+            people.watch(topics.approvals, people.decide),
+            people.watch(topics.results, note),
+            chaos.keep_staffed(),
+        ]
+        errands = [asyncio.create_task(errand) for errand in errands]
+        faults, began_at = chaos.plan(kills), time.monotonic()
+        raging = asyncio.create_task(chaos.rage(faults))
+        for number in range(conversations):
+            await asyncio.sleep(
+                began_at + number / conversations * len(faults) * SECONDS_BETWEEN_FAULTS - time.monotonic()
+            )
+            await people.ask()
+        await raging
+        await changed.until(lambda: answered >= people.request_ids, HEALING_SECONDS)
+        await _until_all_is_read(log, topics)
+        await stop(*errands)
+        history = await read_history(log, topics, runs_file.read_text().splitlines())
+        figures = _figures(history, mind, chaos.faults, time.monotonic() - began_at)
+        return Report([*chaos.own_deaths(), *violations(history)], figures)
+
+
+async def _until_all_is_read(log, topics):
+    """A repeated request that is still unread could yet get a second result."""
+    for topic in topics.inputs:
+        ends = await log.ends(await places_of(log, topic))
+        async with asyncio.timeout(HEALING_SECONDS):
+            while True:
+                committed = await log.committed(topics.worker_group, ends)
+                if all(committed.get(place, [0])[0] >= end for place, end in ends.items()):
+                    break
+                await asyncio.sleep(0.2)
+
+
+def _figures(history, mind, faults, seconds):
+    results, runs = history.values("results"), Counter(history.runs)
+    durations = sorted(event["seconds"] for event in history.values("events") if event["type"] == "finished")
+    return {
+        "seconds": round(seconds),
+        "faults": dict(faults),
+        "request records": len(history.records["requests"]),
+        "results": dict(Counter(result["status"] for result in results)),
+        "dead letters": len(history.records["dead-letters"]),
+        "model calls": mind.asked.total(),
+        "model calls repeated": mind.asked.total() - len(mind.asked),
+        "tool runs": runs.total(),
+        "tool runs repeated": runs.total() - len(runs),
+        "at-most-once calls": len(history.records["tools.pay"]),
+        "unknown outcomes": sum(len(result["unknown_outcomes"]) for result in results),
+        "median and longest conversation, s": (statistics.median(durations), durations[-1]),
+    }
+
+
+def main(conversations: int = 300, kills: int = 6, brokers: int = 1, seed: int = 0, keep: Path | None = None):
+    configure_logs("ERROR")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = keep or Path(scratch)
+        with LocalKafka(folder / "kafka", nodes=brokers) as kafka:
+            report = asyncio.run(run(kafka, folder, conversations, kills, seed))
+    for name, figure in report.figures.items():
+        print(f"{name}: {figure}")
+    print(*report.problems[:20], f"{len(report.problems)} violations", sep="\n")
+    sys.exit(bool(report.problems))
+
+
+if __name__ == "__main__":
+    typer.run(main)

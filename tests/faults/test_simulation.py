@@ -1,0 +1,59 @@
+import logging
+
+import pytest
+import structlog
+
+from callyard.correlator.marks import Marks
+from callyard.executor.ledger import Ledger
+from callyard.log.memory import MemoryWriter
+from callyard.log.port import Commit
+from callyard.worker.model_calls import ModelCalls
+from callyard.worker.transactions import Transactions
+from tests.faults.simulation import simulate
+
+
+@pytest.fixture(autouse=True)
+def quiet_logs():
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
+    yield
+    structlog.reset_defaults()
+
+
+def test_the_promises_hold_under_seeded_faults():
+    assert {seed: problems for seed in range(300) if (problems := simulate(seed)[1])} == {}
+
+
+def test_a_seed_replays_exactly():
+    assert simulate(7)[0].history.records == simulate(7)[0].history.records
+
+
+async def outputs_before_journal(self, records, checkpoint, commit=Transactions.commit):
+    if outputs := [record for record in records if not record.topic.endswith(".journal")]:
+        await self._writer.commit(outputs)
+    await commit(self, [record for record in records if record.topic.endswith(".journal")], checkpoint)
+
+
+def forget_claims(cls, commit, of=Ledger.of):
+    return of(commit._replace(metadata=commit.metadata.replace("!", "")))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "caught_as"),
+    [
+        pytest.param(
+            MemoryWriter,
+            "fence",
+            lambda self: self._log.settle(self._transaction, commit=False),
+            "promise 1",
+            id="fencing",
+        ),
+        pytest.param(Marks, "digest_of", lambda self, request_id: None, "promise 1", id="de-duplication"),
+        pytest.param(Transactions, "commit", outputs_before_journal, "promise 2", id="commit order"),
+        pytest.param(Ledger, "of", classmethod(forget_claims), "promise 4", id="claims"),
+        pytest.param(Ledger, "to_commit", lambda self: Commit(self.read_to), "promise", id="unfinished work"),
+        pytest.param(ModelCalls, "take_handoff", lambda *_: None, "a planned change repeated", id="handover"),
+    ],
+)
+def test_the_checker_notices_what_is_broken(monkeypatch, owner, name, broken, caught_as):
+    monkeypatch.setattr(owner, name, broken)
+    assert any(problem.startswith(caught_as) for seed in range(300) for problem in simulate(seed)[1])
