@@ -267,9 +267,8 @@ def main(first, end=None):
         failed += bool(problems)
         for problem in problems[:3]:
             print(f"seed {seed}: {problem}", flush=True)
-    print(
-        f"{failed} of {(end or first + 1) - first} seeds failed, under {faults.total()} faults: {dict(sorted(faults.items()))}"
-    )
+    print(dict(sorted(faults.items())))
+    print(f"{failed} of {(end or first + 1) - first} seeds failed, under {faults.total()} faults")
     return bool(failed)
 
 

@@ -131,7 +131,7 @@ async def test_members_share_partitions_and_keep_what_they_can(log, topic):
     for count in (1, 2, 3):
         before = [seat.partitions for seat in seats]
         seats.append(Seat())
-        members.append(await log.join(topic, topic, seats[-1]))
+        members.append(await log.join(topic, topic, seats[-1], reads=False))
         await until(lambda: all(seat.partitions for seat in seats))
         assert sorted(p for seat in seats for p in seat.partitions) == [0, 1, 2, 3]
         assert all(set(seat.partitions) <= set(had) for seat, had in zip(seats, before, strict=False))
@@ -140,6 +140,15 @@ async def test_members_share_partitions_and_keep_what_they_can(log, topic):
         await member.close()
     await until(lambda: seats[0].partitions == [0, 1, 2, 3])
     await members[0].close()
+
+
+@pytest.mark.parametrize("reads", [True, False])
+async def test_members_that_join_together_settle(log, topic, reads):
+    seats = [Seat() for _ in range(3)]
+    members = [await log.join(topic, topic, seat, reads=reads) for seat in seats]
+    await until(lambda: all(seat.partitions for seat in seats))
+    assert sorted(p for seat in seats for p in seat.partitions) == [0, 1, 2, 3]
+    await asyncio.gather(*(member.close() for member in members))
 
 
 async def test_a_member_resumes_from_the_groups_commit_and_cannot_commit_once_it_has_left(log, topic):

@@ -131,7 +131,10 @@ class Log(Protocol):
         """The next offset to be written or, if `stable`, the first that an open transaction holds back."""
 
     async def join(self, group: str, topic: str, listener: Listener, *, reads: bool = True) -> Member:
-        """The listener is not called before this has returned."""
+        """The listener is not called before this has returned.
+
+        A member that does not read is there to own partitions, and keeps as many as it can through a rebalance.
+        """
 
     async def committed(self, group: str, places: Collection[Place]) -> dict[Place, Commit]: ...
 

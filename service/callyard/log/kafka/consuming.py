@@ -74,7 +74,7 @@ class KafkaReader:
 async def _close_quietly(closing: Awaitable[None]) -> None:
     """aiokafka can leak a cancellation out of `stop`, and must not be interrupted in it."""
     task = asyncio.ensure_future(closing)
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    workarounds.ignore_outcome(task)
     await asyncio.wait([task], timeout=3)
 
 
@@ -93,8 +93,9 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
         self._failure: Exception | None = None
         self._reader: KafkaReader | None = None
         self._is_stable = False
-        # aiokafka's sticky assignor keeps its memory on the class. Range is the one that every other client offers.
-        self._assignor: Any = type("Sticky", (StickyPartitionAssignor,), {})
+        # Readers may share a group with other clients, and range is the assignor that they all offer. aiokafka's
+        # sticky one keeps its memory on the class. Offering both would make it join twice, and rebalance for ever.
+        self._sticky: Any = type("Sticky", (StickyPartitionAssignor,), {})
         broker = KafkaBroker(connection["bootstrap_servers"], consumer_only=True, logger=None, client_id="callyard")
         broker.config.broker_config.builder = partial(
             AIOKafkaConsumer, **connection, request_timeout_ms=(_REBALANCE_SECONDS + 5) * 1000
@@ -105,7 +106,7 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
             listener=self,
             ack_policy=AckPolicy.MANUAL,
             no_reply=True,
-            partition_assignment_strategy=(self._assignor, RangePartitionAssignor),
+            partition_assignment_strategy=[RangePartitionAssignor if reads else self._sticky],
             session_timeout_ms=6000,
             heartbeat_interval_ms=1000,
             rebalance_timeout_ms=_REBALANCE_SECONDS * 1000,
@@ -122,29 +123,35 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
                 await self._subscriber.start()
                 return
             except (errors.KafkaError, OSError) as error:
-                self._failure = error
+                self._failure = translate(error, f"join {self._group}")
                 await _close_quietly(self._subscriber.stop())
                 await asyncio.sleep(1)
 
     async def on_partitions_revoked(self, revoked: object) -> None:
         if self._is_stable:
             self._is_stable = False
-            await self._listener.revoked()
+            await self._tell(self._listener.revoked())
 
     async def on_partitions_assigned(self, assigned: set[Any]) -> None:
         consumer = self._subscriber.consumer
         self._generation = workarounds.generation_of(consumer)
-        self._assignor.on_generation_assignment(self._generation[0])
+        self._sticky.on_generation_assignment(self._generation[0])
         self._reader, self._is_stable = KafkaReader(consumer), True
         consumer.pause(*assigned)  # Records would otherwise arrive while the listener is still at work.
-        await self._listener.assigned(sorted(place.partition for place in assigned))
+        await self._tell(self._listener.assigned(sorted(place.partition for place in assigned)))
         if self._reads:
             consumer.resume(*assigned)
+
+    async def _tell(self, news: Awaitable[None]) -> None:
+        try:
+            await news
+        except Exception as error:  # aiokafka would swallow it. The next poll raises it.
+            self._failure = error
 
     async def poll(self, seconds: float) -> list[Batch]:
         if failure := self._failure:
             self._failure = None
-            raise translate(failure, f"join {self._group}")
+            raise failure
         if self._reader is None:
             await asyncio.wait([self._joining], timeout=min(seconds, _LONGEST_POLL_SECONDS))
             return []

@@ -155,9 +155,10 @@ class Producer:
                 sent.append((parcel, await producer.send_batch(self._build(parcel), topic, partition=partition)))
             # `commit_transaction` does not notice a failed send, so each one is awaited first.
             offset = await self._confirm(sent, last, records)
-        finally:
+        except BaseException:
             for _, delivery in sent:
-                _ = delivery.cancel() or delivery.cancelled() or delivery.exception()
+                workarounds.ignore_outcome(delivery)
+            raise
         if self._is_transactional:
             await producer.commit_transaction()
         return offset

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from aiokafka import errors
@@ -56,19 +57,25 @@ def client_of(admin: Any) -> Any:
     return admin._client
 
 
+def ignore_outcome(future: asyncio.Future[Any]) -> None:
+    """asyncio would report an exception that nobody has looked at."""
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
 async def abandon(producer: Any) -> None:
     """Drop a producer at once. `stop` first flushes, and waits for ever if a record cannot be delivered."""
     producer._closed = True
-    producer._message_accumulator.fail_all(errors.ProducerClosed())
+    accumulator, transactions = producer._message_accumulator, producer._txn_manager
+    batches = [*accumulator._pending_batches, *chain.from_iterable(accumulator._batches.values())]
+    accumulator.fail_all(errors.ProducerClosed())
     if task := producer._sender.sender_task:
         # The first cancellation only makes the sender wait for its requests; each later one ends one of those.
         for _ in range(50):
             if not task.cancel():
                 break
             await asyncio.sleep(0)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-    transactions = producer._txn_manager
-    if transactions and (waiter := transactions._transaction_waiter) and waiter.done() and not waiter.cancelled():
-        waiter.exception()  # Nobody will look at it now, which asyncio would otherwise report.
+    waiters = [waiter for batch in batches for waiter in (batch.future, batch._drain_waiter)]
+    for future in filter(None, [task, transactions and transactions._transaction_waiter, *waiters]):
+        ignore_outcome(future)
     with suppress(Exception):
         await producer.client.close()
