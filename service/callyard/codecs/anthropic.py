@@ -1,11 +1,12 @@
 """Anthropic Messages."""
 
+from functools import lru_cache
 from typing import Any
 
-from callyard.codecs.codec import Dialect, call_of, count, native_of, renamed, reply_of, with_call_ids
+from callyard.codecs.codec import Dialect, call_of, count, described, native_of, renamed, reply_of, with_call_ids
 from callyard.codecs.faults import ProviderFault
 from callyard.neutral import Ending, Image, Message, Prompt, Reply, Tokens
-from callyard.records.jsontext import Json, Verbatim, loads
+from callyard.records.jsontext import Json, Verbatim, dumps, loads
 
 PATH = "messages"
 TOKEN_CAP = "max_tokens"
@@ -42,7 +43,7 @@ def encode(prompt: Prompt, dialect: Dialect) -> Json:
     if (wanted := prompt.answer_format) and wanted.schema:
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": Verbatim(wanted.schema)}
     elif wanted:
-        system.append({"type": "text", "text": "Give your final answer as one JSON object, with no other text."})
+        system.append({"type": "text", "text": described(wanted)})
     if system:
         body["system"] = system
     if dialect.prompt_cache:
@@ -54,10 +55,9 @@ def encode(prompt: Prompt, dialect: Dialect) -> Json:
     return body
 
 
-def _object_schema(schema: str) -> Any:
-    if schema.startswith('{"type":"object"'):
-        return Verbatim(schema)
-    return {"type": "object"} | loads(schema.encode())
+@lru_cache(maxsize=1024)
+def _object_schema(schema: str) -> Verbatim:
+    return Verbatim(dumps({"type": "object"} | loads(schema.encode(), exact=True)))
 
 
 def _choice(prompt: Prompt) -> Json:
@@ -123,6 +123,8 @@ def decode(body: Json) -> Reply:
     text = "".join([block["text"] for block in body["content"] if block["type"] == "text"])
     calls = [call_of(b.get("id"), b.get("name"), b.get("input")) for b in blocks if b["type"] == "tool_use"]
     reason = body.get("stop_reason")
+    if all(block["type"].endswith("thinking") for block in blocks):  # A turn of thinking alone is refused on replay.
+        blocks = []
     if reason == "schema_enforcement_failed" or (reason == "tool_use" and not blocks):
         raise ProviderFault("bad_output", f"The model's reply was unusable ({reason}).")
 

@@ -15,7 +15,7 @@ from callyard.codecs.codec import (
 )
 from callyard.codecs.faults import ProviderFault, raise_if_error
 from callyard.neutral import Ending, Image, Message, Prompt, Reply, Tokens
-from callyard.records.jsontext import Json, to_text
+from callyard.records.jsontext import Json, loads, to_text
 
 PATH = "chat/completions"
 TOKEN_CAP = "max_tokens"
@@ -64,6 +64,8 @@ def _message(message: Message, ids: list[str], dialect: Dialect) -> Json:
         chat["name"] = message.name
     native = native_of(message, dialect) or {}
     if message.calls:
+        if not native and dialect.stand_in_reasoning:
+            native = loads(dialect.stand_in_reasoning.encode())
         chat["content"] = chat["content"] or None
         chat["tool_calls"] = [
             {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -166,7 +168,7 @@ class _Assembler:
             call = self._calls[-1]
         if call and id and call["id"] not in (id, None, ""):
             call = next((known for known in self._calls if (known["id"], known["index"]) == (id, index)), None)
-        elif call and not id and not call["id"] and call["arguments"] and _is_whole(fragment):
+        elif call and not id and not call["id"] and _starts_another(fragment, call):
             call = None
         if call is None:
             call = {"id": id, "index": index, "name": None, "arguments": []}
@@ -175,7 +177,7 @@ class _Assembler:
         return call
 
     def finish(self, *, saw_done: bool) -> Json | None:
-        if not saw_done and not self._reason:
+        if not self._reason and not (saw_done and (self._pieces or self._calls)):
             return None
         message = self._message | {name: _join(pieces) for name, pieces in self._pieces.items()}
         message["tool_calls"] = [
@@ -184,9 +186,12 @@ class _Assembler:
         return {"choices": [{"message": message, "finish_reason": self._reason}], "usage": self._usage}
 
 
-def _is_whole(fragment: Json) -> bool:
+def _starts_another(fragment: Json, call: Json) -> bool:
+    """With no id to go by, a new call shows in another name, or in arguments that begin again."""
     function = fragment.get("function") or {}
-    return bool(function.get("name")) and str(function.get("arguments")).startswith("{")
+    if not (name := function.get("name")) or not call["name"]:
+        return False
+    return name != call["name"] or (bool(call["arguments"]) and str(function.get("arguments")).startswith("{"))
 
 
 def _join(pieces: list[Any]) -> str | list[Json]:

@@ -19,6 +19,8 @@ class Dialect:
     short_call_ids: bool = False
     assistant_after_tools: bool = False
     prompt_cache: bool = True
+    stand_in_reasoning: str | None = None
+    """Native state for calls that have none, where the provider refuses them bare."""
 
 
 class Assembler(Protocol):
@@ -73,6 +75,13 @@ def native_of(message: Message, dialect: Dialect) -> Any:
     if message.native and message.origin == dialect.origin:
         return loads(message.native.encode(), strict=False, exact=True)
     return None
+
+
+def described(wanted: AnswerFormat) -> str:
+    """The format in words, for a model that cannot be given it as a field."""
+    if wanted.schema:
+        return f"Give your final answer as JSON that passes this schema, with no other text: {wanted.schema}"
+    return "Give your final answer as one JSON object, with no other text."
 
 
 def flagged_text(result: Message) -> str:

@@ -17,6 +17,10 @@ _CONTEXT_LENGTH = re.compile(
 )
 # Gemini and Azure say "quota" of ordinary throttling, so these are matched as codes, never as words.
 _OUT_OF_MONEY = re.compile(r"insufficient_quota|credit_balance_exhausted|spend_limit_(exceeded|reached)|billing_error")
+# The server could not read what its own model wrote. Groq says so under 400, Ollama and llama.cpp under 500.
+_BAD_OUTPUT = re.compile(
+    r"tool_use_failed|json_validate_failed|output_parse_failed|(failed to parse|error parsing) tool call", re.IGNORECASE
+)
 _THROTTLED = re.compile(r"rate_?limit|overloaded|too_many_requests|resource_exhausted|slow_down")
 _REFUSED_REQUEST = re.compile(r"invalid_|authentication|permission|not_found|too_large|unsupported|bad_?request")
 
@@ -46,8 +50,16 @@ def classify(status: int, body: Any, should_retry: str | None = None) -> Provide
         status = next((int(code) for code in map(str, codes) if re.fullmatch(r"[45]\d\d", code)), 200)
     said = error.get("message") or error.get("detail") or (body if isinstance(body, str) else to_text(body))
     message = said if isinstance(said, str) else to_text(said)
+    match error:
+        case {"metadata": {"raw": str() as upstream}}:  # OpenRouter's own message says only that its provider failed.
+            message = f"{message}: {upstream}"
+    if 300 <= status < 400:
+        message = "a redirect, which is never followed: set base_url to the final address."
     kind = _kind(status, " ".join(str(code).lower() for code in codes if code), message, should_retry)
-    return ProviderFault(kind, message if status == 200 else f"HTTP {status}: {message}", status)
+    fault = ProviderFault(kind, message if status == 200 else f"HTTP {status}: {message}", status)
+    if details and (delay := re.search(r'"retryDelay":"(\d+(\.\d+)?)s"', to_text(details))):  # Gemini's Retry-After.
+        fault.retry_after_seconds = float(delay[1])
+    return fault
 
 
 def _innermost(body: Any) -> Mapping[str, Any]:
@@ -64,15 +76,16 @@ def _innermost(body: Any) -> Mapping[str, Any]:
 
 
 def _kind(status: int, codes: str, message: str, should_retry: str | None) -> Kind:
-    if _CONTEXT_LENGTH.search(f"{codes} {message[:2000]}"):
+    said = f"{codes} {message[:2000]}"
+    if _CONTEXT_LENGTH.search(said):
         return "context_length"
     if _OUT_OF_MONEY.search(codes) or should_retry == "false":
         return "final"
-    if "tool_use_failed" in codes:
+    if _BAD_OUTPUT.search(said):
         return "bad_output"
     if status in (429, 529) or (status == 200 and _THROTTLED.search(codes)):
         return "throttled"
-    if status in (408, 409) or status >= 500 or should_retry == "true":
+    if status in (408, 409) or (status >= 500 and status != 501) or should_retry == "true":
         return "passing"
     return "passing" if status == 200 and not _REFUSED_REQUEST.search(codes) else "final"
 
@@ -84,6 +97,6 @@ def retry_after_seconds(headers: Mapping[str, str], now: float) -> float:
         delays.append(float(headers.get("retry-after-ms", "")) / 1000)
     with suppress(ValueError):
         delays.append(float(headers.get("retry-after", "")))
-    with suppress(ValueError):
+    with suppress(ValueError, OverflowError):
         delays.append(parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - now)
     return max(delays)

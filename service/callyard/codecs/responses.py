@@ -89,14 +89,23 @@ def decode(body: Json) -> Reply:
     if was_filtered or any(part["type"] == "refusal" for part in parts):
         ending = "refused"
 
-    while items and items[-1]["type"] == "reasoning":  # It is refused without the item that it leads to.
-        items.pop()
+    items = _replayable(items)
     is_plain = all(item["type"] in ("message", "function_call") and not item.get("phase") for item in items)
     native = None if is_plain else [i | {"arguments": None} if i["type"] == "function_call" else i for i in items]
     usage = body.get("usage")
     cached = count(usage, "input_tokens_details", "cached_tokens")
     tokens = Tokens(count(usage, "input_tokens"), count(usage, "output_tokens"), cached)
     return reply_of(text, calls, native, tokens, ending)
+
+
+def _replayable(items: list[Json]) -> list[Json]:
+    """Reasoning is refused without the item that it leads to, and where it only points to state that was not stored."""
+    while items and items[-1]["type"] == "reasoning":
+        items.pop()
+    if any(i["type"] == "reasoning" and not (i.get("encrypted_content") or i.get("content")) for i in items):
+        # An item's id would make the provider look for the reasoning before it.
+        return [{k: v for k, v in item.items() if k != "id"} for item in items if item["type"] != "reasoning"]
+    return items
 
 
 def assembler() -> "_Assembler":

@@ -15,11 +15,11 @@ from httpx_aiohttp import AiohttpTransport
 from httpx_sse import EventSource
 
 from callyard.codecs import CODECS
-from callyard.codecs.codec import Codec, Dialect
+from callyard.codecs.codec import Codec, Dialect, described
 from callyard.codecs.faults import ProviderFault, classify, raise_if_error, retry_after_seconds
 from callyard.models.settings import ModelSettings
-from callyard.neutral import Prompt, Reply
-from callyard.records.jsontext import BadJson, Json, clip, dumps, loads
+from callyard.neutral import Message, Prompt, Reply
+from callyard.records.jsontext import BadJson, Json, clip, dumps, loads, to_text
 
 MAX_REPLY_BYTES = 64_000_000
 _KEY_LIFETIME_SECONDS = 10  # A mounted key may be rotated under a running worker.
@@ -35,12 +35,16 @@ class Endpoint:
         self.settings = settings
         self._codec = CODECS[settings.api]
         origin = blake2b(f"{settings.api} {settings.base_url} {settings.model}".encode(), digest_size=6).hexdigest()
-        self.dialect = Dialect(origin, settings.short_call_ids, settings.assistant_after_tools, settings.prompt_cache)
+        stand_in = to_text(settings.stand_in_reasoning) if settings.stand_in_reasoning else None
+        self.dialect = Dialect(
+            origin, settings.short_call_ids, settings.assistant_after_tools, settings.prompt_cache, stand_in
+        )
 
         self._omitted = list(settings.omit)
         if settings.api == "anthropic" and settings.anthropic_version >= _FIRST_VERSION_WITHOUT_SAMPLING:
             self._omitted += ["temperature", "top_p", "top_k"]
-        thinks = (settings.extra_body.get("thinking") or {}).get("type") == "enabled"
+        thinking = settings.extra_body.get("thinking")
+        thinks = isinstance(thinking, dict) and thinking.get("type") == "enabled"
         self._may_force = settings.forced_choice and not thinks
 
         base = httpx.URL(settings.base_url)
@@ -74,11 +78,14 @@ class Endpoint:
             prompt = replace(prompt, stream=prompt.stream or settings.stream, sampling=sampling)
         if not self._may_force and prompt.choice in ("required", "named"):
             prompt = replace(prompt, choice="auto")  # The correlator still holds the model to it.
+        if prompt.answer_format and not settings.response_format:
+            prompt = _with_instruction(replace(prompt, answer_format=None), described(prompt.answer_format))
         body = _merged(settings.extra_body, {"model": settings.model} | self._codec.encode(prompt, self.dialect))
-        cap = body.get(self._codec.TOKEN_CAP)
         for name in self._omitted:
             body.pop(name, None)
-        return {settings.rename.get(name, name): value for name, value in body.items()}, cap
+        cap = body.get(self._codec.TOKEN_CAP)
+        sent = {settings.rename.get(name, name): value for name, value in body.items()}
+        return sent, cap if isinstance(cap, int) else None
 
     async def ask(self, prompt: Prompt, on_text: OnText) -> Reply:
         """Raises `ProviderFault`, with no key in its message."""
@@ -89,10 +96,11 @@ class Endpoint:
             "POST", self._url, headers=self._headers, content=dumps(body), extensions=_CONNECT_TIMEOUT
         )
         del body
+        key = self._key  # It may be rotated before the reply comes.
         try:
             reply = await self._exchange(request, on_text)
         except ProviderFault as fault:
-            said = str(fault).replace(self._key, "[key]") if self._key else str(fault)
+            said = str(fault).replace(key, "[key]") if key else str(fault)
             fault.args = (clip(said, 1000),)
             raise fault from None
         reply.message.origin = self.dialect.origin
@@ -114,6 +122,14 @@ class Endpoint:
         await self._transport.aclose()
 
 
+def _with_instruction(prompt: Prompt, text: str) -> Prompt:
+    """It joins the opening system message, since many chat templates take only one."""
+    first, *rest = prompt.messages
+    if first.role == "system":
+        return replace(prompt, messages=[Message("system", (f"{first.text}\n\n{text}",)), *rest])
+    return replace(prompt, messages=[Message("system", (text,)), first, *rest])
+
+
 def _merged(defaults: Json, body: Json) -> Json:
     shared = [name for name in defaults if isinstance(defaults[name], dict) and isinstance(body.get(name), dict)]
     return defaults | body | {name: defaults[name] | body[name] for name in shared}
@@ -128,9 +144,11 @@ async def read_reply(codec: Codec, response: httpx.Response, on_text: OnText) ->
         data = b"".join([chunk async for chunk in _bounded(response)])
         if status != 200:
             raise classify(status, _error_body(data), headers.get("x-should-retry"))
+        if not data or data.isspace():  # A busy gateway sends blank lines to keep the connection, then gives up.
+            raise ProviderFault("passing", "The reply was empty.")
         reply = codec.decode(_checked(data))
     except ProviderFault as fault:
-        fault.retry_after_seconds = retry_after_seconds(headers, time.time())
+        fault.retry_after_seconds = max(fault.retry_after_seconds, retry_after_seconds(headers, time.time()))
         raise
     except _MALFORMED as error:
         raise ProviderFault("bad_output", f"The reply is not in the configured format ({error!r}).") from None

@@ -19,6 +19,7 @@ from callyard.neutral import Failure, Prompt, Reply
 _ATTEMPTS_BEFORE_FALLBACK = 2
 _MAX_BAD_OUTPUTS = 3
 _MAX_BACKOFF_SECONDS = 30
+_THROTTLED_SLOT_SECONDS = 1  # A refusal is instant, so without this even one slot would hammer the provider.
 
 log = structlog.get_logger()
 
@@ -86,7 +87,7 @@ class Providers:
         except ProviderFault as fault:
             if fault.kind == "throttled":
                 limiter.throttled(ticket)
-                hold_seconds = 1  # A refusal is instant, so without this even one slot would hammer the provider.
+                hold_seconds = _THROTTLED_SLOT_SECONDS
             return fault
         except CallyardError as error:  # The key's file has gone, perhaps for a moment.
             return ProviderFault("passing", str(error))

@@ -6,10 +6,19 @@ import tomllib
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal
+from urllib.parse import SplitResult, urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from callyard.errors import CallyardError
 from callyard.records.base import Seconds
@@ -18,6 +27,8 @@ Api = Literal["openai-chat", "anthropic", "openai-responses"]
 
 _CREDENTIAL_HEADER = re.compile(r"authorization|api[-_]?key|secret|token$|cookie", re.IGNORECASE)
 _KEY_ADVICE = "a key never goes in the settings: name its variable in api_key_env, or its file in api_key_file"
+_HEADER_NAME = r"^[A-Za-z0-9_-]+$"
+_HEADER_VALUE = r"^[ -~]*$"
 
 
 @cache
@@ -25,18 +36,46 @@ def presets() -> dict[str, dict[str, Any]]:
     return tomllib.loads(files(__package__).joinpath("presets.toml").read_text("utf-8"))
 
 
-class ModelSettings(BaseModel):
+class Section(BaseModel):
+    """Settings as a person writes them."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_no_stray_flag(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("cannot be true or false")  # pydantic would read it as 1 or 0.
+        return value
+
+
+def _as_version(value: Any) -> str:
+    """Versions are compared as text. Unquoted, one is a TOML date."""
+    if not re.fullmatch(r"\d{4}-\d\d-\d\d", str(value), re.ASCII):
+        raise ValueError("must be a date such as 2023-06-01")
+    return str(value)
+
+
+def _parts_of(url: str) -> SplitResult | None:
+    """None unless it is an HTTP URL. urllib's own errors would quote it, and it may hold a key."""
+    try:
+        parts = urlsplit(url.strip())
+        is_whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        return parts if is_whole and re.fullmatch(r"[!-~]+", url.strip()) else None
+    except ValueError:
+        return None
+
+
+class ModelSettings(Section):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True)
 
-    model: Annotated[str, Field(min_length=1)]
+    model: str
     preset: str | None = None
     api: Api = "openai-chat"
     base_url: str
-    api_key_env: Annotated[str | None, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] = None
+    api_key_env: str | None = None
     api_key_file: Path | None = None
-    api_key_header: str | None = None
+    api_key_header: Annotated[str | None, Field(pattern=_HEADER_NAME)] = None
     headers: dict[str, str] = {}
-    anthropic_version: str = "2023-06-01"
+    anthropic_version: Annotated[str, BeforeValidator(_as_version)] = "2023-06-01"
 
     system: str | None = None
     tools: bool = True
@@ -54,8 +93,10 @@ class ModelSettings(BaseModel):
     rename: dict[str, str] = {}
     omit: list[str] = []
     forced_choice: bool = True
+    response_format: bool = True
     short_call_ids: bool = False
     assistant_after_tools: bool = False
+    stand_in_reasoning: dict[str, Any] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -68,34 +109,50 @@ class ModelSettings(BaseModel):
             if (preset := presets().get(str(name).strip().lower())) is None:
                 raise ValueError(f"preset must be one of {', '.join(presets())}")
             return preset | given
-        host = urlsplit(str(given.get("base_url"))).netloc
-        for preset in presets().values():
-            if "api_key_env" in preset and urlsplit(preset.get("base_url", "//?")).netloc == host != "":
-                return preset | given
+        if parts := _parts_of(str(given.get("base_url"))):
+            for preset in presets().values():
+                if "api_key_env" in preset and urlsplit(preset.get("base_url", "")).hostname == parts.hostname:
+                    return preset | given
         return given
+
+    @field_validator("model")
+    @classmethod
+    def _is_an_id(cls, model: str) -> str:
+        if not model.strip() or not model.strip().isprintable():
+            raise ValueError("must be the provider's id for the model, on one line")
+        return model.strip()
 
     @field_validator("base_url")
     @classmethod
     def _is_a_base(cls, url: str) -> str:
-        parts = urlsplit(url.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname:
+        if (parts := _parts_of(url)) is None:
             raise ValueError("must be a URL such as https://host/v1")
-        if parts.password or re.search(r"(^|&)(api[-_]?)?key=", parts.query):
+        if "@" in parts.netloc or re.search(r"(key|token)=", parts.query, re.IGNORECASE):
             raise ValueError(_KEY_ADVICE)
         path = re.sub(r"/(chat/completions|messages|responses)$", "", parts.path.rstrip("/"))
         return parts._replace(path=path or "/v1").geturl()
 
-    @model_validator(mode="after")
-    def _holds_no_key(self) -> Self:
-        if any(map(_CREDENTIAL_HEADER.search, self.headers)):
-            raise ValueError(f"headers: {_KEY_ADVICE}")
-        return self
+    @field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str | None) -> str | None:
+        if name and not (name.isascii() and name.isidentifier()):
+            raise ValueError("must be the name of a variable, such as MY_API_KEY, and never the key itself")
+        return name
+
+    @field_validator("headers")
+    @classmethod
+    def _are_plain_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        if any(map(_CREDENTIAL_HEADER.search, headers)):
+            raise ValueError(_KEY_ADVICE)
+        if not all(re.fullmatch(_HEADER_NAME, n) and re.fullmatch(_HEADER_VALUE, v) for n, v in headers.items()):
+            raise ValueError("each must be a header's name, with one line of ASCII as its value")
+        return {name.lower(): value for name, value in headers.items()}
 
     def read_key(self) -> str | None:
         if self.api_key_file:
             try:
                 key = self.api_key_file.expanduser().read_text("utf-8-sig").strip()
-            except (OSError, UnicodeError) as error:
+            except (OSError, ValueError, RuntimeError) as error:
                 cause = type(error).__name__
                 raise CallyardError(f"Cannot read the key of {self.model} ({cause}): check api_key_file.") from None
         elif self.api_key_env:
