@@ -1,8 +1,10 @@
 """Settings: from arguments, then `CALLYARD_*` variables, then a TOML file."""
 
+import logging
 import os
 import re
 import tomllib
+from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +15,13 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from callyard.correlator.policy import Limits
 from callyard.errors import CallyardError
-from callyard.models.settings import Api, ModelSettings
+from callyard.models.settings import Api, ModelSettings, Section
 from callyard.records.base import Seconds, ToolName, field_name
 from callyard.records.topics import Topics
 
 DEFAULT_FILE = Path("callyard.toml")
+
+_ADDRESS = re.compile(r"(?!\d+$)([\w.-]+|\[[\w:.]+\])(:\d{1,5})?")
 
 
 def _split(value: Any) -> Any:
@@ -28,7 +32,7 @@ def _upper(value: Any) -> Any:
     return value.upper() if isinstance(value, str) else value
 
 
-class Settings(BaseSettings, Limits):
+class Settings(BaseSettings, Limits, Section):
     """`Settings.load(...)` reads the variables and the file. `Settings(...)` takes its arguments alone."""
 
     model_config = SettingsConfigDict(
@@ -74,7 +78,7 @@ class Settings(BaseSettings, Limits):
     def _as_addresses(cls, value: Any) -> Any:
         listed = value if isinstance(value, list) else re.split(r"[\s,;]+", str(value))
         addresses = [re.sub(r"^\w+://", "", str(address)) for address in listed if address]
-        if not addresses or not all(re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(:\d{1,5})?", a) for a in addresses):
+        if not addresses or not all(map(_ADDRESS.fullmatch, addresses)):
             raise ValueError("must be host:port, or several of them separated by commas")
         return ",".join(addresses)
 
@@ -86,11 +90,12 @@ class Settings(BaseSettings, Limits):
     def load(cls, **overrides: Any) -> "Settings":
         path = Path(os.environ.get("CALLYARD_CONFIG") or DEFAULT_FILE)
         from_file = _read_file(path) if os.environ.get("CALLYARD_CONFIG") or path.exists() else {}
-        from_variables = {name: str(value).strip() for name, value in EnvSettingsSource(cls)().items()}
+        from_variables = {name: text for name, v in EnvSettingsSource(cls)().items() if (text := str(v).strip())}
+        _warn_of_misspelt_variables()
         try:
             return cls.model_validate(from_file | from_variables | overrides)
         except ValidationError as error:
-            raise _worded(error, path, set(from_variables)) from None
+            raise _worded(error, path, from_variables.keys() - overrides.keys()) from None
 
     @cached_property
     def topics(self) -> Topics:
@@ -102,16 +107,15 @@ class Settings(BaseSettings, Limits):
         if self.model and self.model not in models:
             if models and not (self.model_base_url or self.model_preset or self.model_api):
                 raise CallyardError(
-                    f"The default model {self.model} is not among {', '.join(models)}: set one of them."
+                    f"The default model {self.model!r} is not among {', '.join(map(repr, models))}: set one of them."
                 )
             models[self.model] = self._only_model(self.model)
         if not models:
             raise CallyardError("No model is set: set CALLYARD_MODEL, or list [models.NAME] in callyard.toml.")
         for name, model in models.items():
             if model.fallback is not None and model.fallback not in models:
-                raise CallyardError(
-                    f"models.{name}.fallback: no model is named {model.fallback}: add it, or name another."
-                )
+                place = _place(("models", name, "fallback"))
+                raise CallyardError(f"{place}: no model is named {model.fallback!r}: add it, or name another.")
         default = self.model or next(iter(models))
         return {default: models[default]} | models
 
@@ -127,7 +131,7 @@ class Settings(BaseSettings, Limits):
         if not self.model_preset and not self.model_base_url:
             if not self.model_api:
                 raise CallyardError(
-                    f"Nothing says where the model {name} is: set CALLYARD_MODEL_PRESET (such as openai) "
+                    f"Nothing says where the model {name!r} is: set CALLYARD_MODEL_PRESET (such as openai) "
                     "or CALLYARD_MODEL_BASE_URL."
                 )
             given["preset"] = "anthropic" if self.model_api == "anthropic" else "openai"
@@ -146,13 +150,22 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise CallyardError(f"Cannot read {path} ({error.strerror}): check CALLYARD_CONFIG.") from None
     except UnicodeError:
         raise CallyardError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise CallyardError(f"{path} is not valid TOML: {error}.") from None
-    for secret in {"sasl_password", "model_api_key"} & written.keys():
+    for secret in sorted({"sasl_password", "model_api_key"} & written.keys()):
         raise CallyardError(
             f"{path}: {secret} never goes in this file: set CALLYARD_{secret.upper()} or {secret}_file."
         )
     return written
+
+
+def _warn_of_misspelt_variables() -> None:
+    """Only a warning, since Kubernetes and people set other variables under this prefix."""
+    known = {*map(str.upper, Settings.model_fields), "CONFIG", "MODEL_API_KEY"} - {"MODELS"}
+    given = {name.upper().removeprefix("CALLYARD_") for name in os.environ if name.upper().startswith("CALLYARD_")}
+    for name in sorted(given - known):
+        for guess in set(get_close_matches(name, known, 1, 0.78)) - given:
+            logging.getLogger("callyard").warning("CALLYARD_%s is no setting; did you mean CALLYARD_%s?", name, guess)
 
 
 def _worded(error: ValidationError, path: Path, variables: set[str]) -> CallyardError:
@@ -160,11 +173,30 @@ def _worded(error: ValidationError, path: Path, variables: set[str]) -> Callyard
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     location, message = fault["loc"], fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
-        known = (ModelSettings if len(location) > 1 else Settings).model_fields
-        guesses = get_close_matches(str(location[-1]).lower().removeprefix("callyard_"), known, 1)
-        message = "no such setting" + (f"; did you mean {guesses[0]}" if guesses else "")
-        if len(location) > 1 and location[-1] in Settings.model_fields:
-            message = "not a setting of a model; move it above the first [table]"
+        message = _about_unknown(str(location[-1]), fault["input"], in_model=len(location) > 1)
+    elif location[0] == "models" and len(location) < 3 and fault["type"] in ("dict_type", "model_type"):
+        message = "each model is a [models.NAME] table in the settings file"
+    elif location == ("model",) and isinstance(fault["input"], dict | list):
+        message = "names the default model; define each one in a [models.NAME] table"
     if location[0] in variables:
         return CallyardError(f"CALLYARD_{str(location[0]).upper()}: {message}.")
-    return CallyardError(f"{path}: {field_name(location)}: {message}.")
+    return CallyardError(f"{path}: {_place(location)}: {message}.")
+
+
+def _about_unknown(name: str, value: Any, *, in_model: bool) -> str:
+    name = name.lower().replace("-", "_").removeprefix("callyard_")
+    here = (ModelSettings if in_model else Settings).model_fields
+    for spelling in (name, f"model_{name}", name.removeprefix("model_")):
+        if spelling in here:
+            return f"no such setting; did you mean {spelling}"
+    if in_model and name in Settings.model_fields:
+        return "not a setting of a model; move it above the first [table]"
+    if not in_model and name in ModelSettings.model_fields:
+        return "a setting of a model; move it into a [models.NAME] table"
+    if in_model and isinstance(value, dict) and "model" in value:
+        return 'no such setting; quote a name that holds a dot, as in [models."small-1.5"]'
+    return "no such setting" + "".join(f"; did you mean {guess}" for guess in get_close_matches(name, here, 1))
+
+
+def _place(location: Sequence[str | int]) -> str:
+    return repr(field_name(location))[1:-1]  # A quoted name may hold a line break.
