@@ -41,6 +41,8 @@ def loads(data: bytes, *, strict: bool = True, exact: bool = False) -> Any:
         )
     except ValueError as error:
         cause = str(error).replace("recursion limit exceeded", "nested more than 200 levels deep")
+        if strict and cause.startswith(("expected value", "invalid number")) and re.search(rb"NaN|Infinity", data):
+            cause += " (JSON has no NaN or Infinity)"
         raise BadJson(f"not valid UTF-8 JSON: {clip(cause, 200)}") from None
 
 

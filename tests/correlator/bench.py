@@ -1,0 +1,111 @@
+"""A correlator on the workbench: no log, no model, and a clock that the test moves."""
+
+import json
+
+from callyard.correlator.correlator import Correlator
+from callyard.correlator.journal import Snapshot
+from callyard.correlator.offer import Listing
+from callyard.correlator.policy import Limits, ModelProfile, Policy
+from callyard.correlator.signals import Announce, Arrival, AskModel, SendCall, SendResult
+from callyard.neutral import Call, Message, Reply, Tokens
+from callyard.records.commands import Command
+from callyard.records.jsontext import dumps
+from callyard.records.requests import Request, digest_of
+from callyard.records.tools import CatalogEntry, ToolResult
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+
+
+def listing(name, **fields):
+    entry = {"name": name, "description": "A tool.", "parameters": {"type": "object"}, "requires_approval": False}
+    return Listing(CatalogEntry(**entry | fields))
+
+
+def call(name, arguments=None):
+    return Call(name, arguments if isinstance(arguments, str) else json.dumps(arguments or {}))
+
+
+class Bench:
+    def __init__(self, gated=(), **limits):
+        self.catalog = {
+            "weather": listing("weather", parameters=CITY),
+            "any": listing("any"),
+            "pay": listing("pay", requires_approval=True),
+            "flaky": listing("flaky", max_attempts=3),
+        }
+        models = {"main": ModelProfile(), "guided": ModelProfile("Be brief."), "chat": ModelProfile(calls_tools=False)}
+        self.policy = Policy(Limits(**limits), self.catalog, models, gated)
+        self.correlator = Correlator(self.policy)
+        self.now = 1_800_000_000.0
+        self.effects, self.prompts, self.entries = [], [], []
+
+    def _note(self, effects):
+        self.effects += effects
+        self.prompts += [effect.conversation.prompt() for effect in effects if isinstance(effect, AskModel)]
+        self.entries += self.correlator.take_entries()
+        return effects
+
+    def start(self, id="r", **fields):
+        body = {
+            "messages": [{"role": "user", "content": "Hello"}],
+            "tools": ["weather", "any", "pay", "flaky"],
+        } | fields
+        arrival = Arrival(id, Request.of(body), digest_of(body), secret=f"secret of {id}")
+        return self._note(self.correlator.admit(arrival, self.now, self.now))
+
+    def handle(self, event, id="r", at=None):
+        return self._note(self.correlator.handle(id, event, at or self.now, self.now))
+
+    def reply(self, *said, ending="done", id="r"):
+        text, calls = [s for s in said if isinstance(s, str)], [s for s in said if isinstance(s, Call)]
+        return self.handle(Reply(Message("assistant", tuple(text), tuple(calls)), Tokens(100, 10, 5), ending), id)
+
+    def answer(self, sent, content="ok", at=None, **fields):
+        ids = {"request_id": sent["request_id"], "tool_call_id": sent["tool_call_id"]}
+        return self.handle(ToolResult(**ids, content=content, **fields), sent["request_id"], at)
+
+    def command(self, type, sent=None, id="r", at=None, **fields):
+        return self.handle(
+            Command(type=type, request_id=id, tool_call_id=sent and sent["tool_call_id"], **fields), id, at
+        )
+
+    def wait(self, seconds):
+        self.now += seconds
+        return self._note(self.correlator.tick(self.now, self.now))
+
+    def restart(self):
+        snapshot = Snapshot()
+        for entry in self.entries:
+            snapshot.add(*entry)
+        self.correlator = Correlator(self.policy)
+        for effects in self.correlator.restore(snapshot, self.now):
+            self._note(effects)
+
+    def _records(self, kind, **where):
+        chosen = (e for e in self.effects if isinstance(e, kind) and all(getattr(e, k) == v for k, v in where.items()))
+        return [json.loads(dumps(effect.record)) for effect in chosen]
+
+    @property
+    def calls(self):
+        return self._records(SendCall, needs_approval=False)
+
+    @property
+    def approvals(self):
+        return self._records(SendCall, needs_approval=True)
+
+    @property
+    def results(self):
+        return self._records(SendResult)
+
+    @property
+    def result(self):
+        [result] = self.results
+        return result
+
+    def events(self, type=None):
+        return [event for event in self._records(Announce) if type in (None, event["type"])]
+
+    @property
+    def told(self):
+        """The tool messages in the latest prompt."""
+        return [message.text for message in self.prompts[-1].messages if message.role == "tool"]

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.correlator.bench import Bench
+
+
+@pytest.fixture
+def bench():
+    return Bench()

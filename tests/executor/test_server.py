@@ -1,0 +1,102 @@
+"""Offsets, claims and handovers, seen from the tool's topic."""
+
+import asyncio
+
+from callyard.executor.ledger import Ledger
+from callyard.log.port import Place
+from tests.rig.waiting import until
+from tests.rig.yard import in_memory
+
+
+async def send(yard, gate, partition=0, **fields):
+    sent = {"request_id": "r", "tool_call_id": gate, "name": "wait", "arguments": {"gate": gate}}
+    await yard.publish("tools.wait", sent | fields, partition=partition)
+
+
+async def ledger_of(yard):
+    place = Place(yard.topics.tool("wait"), 0)
+    return (commit := (await yard.log.committed(place.topic, [place])).get(place)) and Ledger.of(commit)
+
+
+async def until_unfinished(yard, read_to, offsets):
+    async def matches():
+        ledger = await ledger_of(yard)
+        return ledger and (ledger.read_to, sorted(ledger.unfinished)) == (read_to, offsets)
+
+    await until(matches)
+
+
+async def crash(yard, executor):
+    """End it without a word to its successor."""
+    yard.services.remove(executor)
+    await executor.tasks.stop()
+    await asyncio.gather(*(server.member.close() for server in executor._servers))
+
+
+async def test_a_crash_runs_again_only_what_was_unfinished_and_never_a_claimed_call(empty_yard):
+    yard = empty_yard
+    executor = await yard.start_executor()
+    yard.tools.gates["done"].set()
+    for gate in ("slow", "done", "claimed"):
+        await send(yard, gate, at_most_once=gate == "claimed")
+    await until_unfinished(yard, 3, [0, 2])
+    await until(lambda: yard.tools.runs["claimed"])
+    await crash(yard, executor)
+
+    await yard.start_executor()
+    assert (await yard.first("tool-results", tool_call_id="claimed"))["outcome_unknown"] is True
+    yard.tools.gates["slow"].set()
+    await until_unfinished(yard, 3, [])
+    assert yard.tools.runs == {"slow": 2, "done": 1, "claimed": 1}
+
+
+async def test_a_stopping_executor_finishes_its_calls_while_its_successor_takes_new_ones(empty_yard):
+    yard = empty_yard
+    first = await yard.start_executor()
+    await send(yard, "long")
+    await send(yard, "once", at_most_once=True)
+    await until(lambda: len(yard.tools.runs) == 2)
+    stopping = asyncio.create_task(yard.stop(first))
+    await yard.start_executor()
+    yard.tools.gates["new"].set()
+    await send(yard, "new")
+    await until_unfinished(yard, 3, [0, 1])
+    for gate in ("long", "once"):
+        yard.tools.gates[gate].set()
+    await stopping
+    await until_unfinished(yard, 3, [])
+    assert yard.tools.runs == {"long": 1, "once": 1, "new": 1}
+    assert sorted(result["content"] for result in await yard.read("tool-results")) == ["long", "new", "once"]
+
+
+@in_memory
+async def test_one_tool_runs_256_calls_at_once_and_holds_up_no_other(empty_yard):
+    yard = empty_yard
+    await yard.start_executor()
+    for number in range(400):
+        await send(yard, "crowd", partition=number % 2)
+    await until(lambda: yard.tools.runs["crowd"] == 256)
+    other = {"request_id": "r", "tool_call_id": "other", "name": "blob", "arguments": {"size": 1}}
+    await yard.publish("tools.blob", other)
+    await yard.first("tool-results", tool_call_id="other")
+    assert yard.tools.runs["crowd"] == 256
+    yard.tools.gates["crowd"].set()
+    await until(lambda: yard.tools.runs["crowd"] == 400)
+
+
+@in_memory
+async def test_one_slow_call_does_not_hold_up_thousands_behind_it(empty_yard):
+    yard = empty_yard
+    await yard.start_executor()
+    yard.tools.gates["quick"].set()
+    for gate in ["slow"] + ["quick"] * 2000:
+        await send(yard, gate)
+    await until_unfinished(yard, 2001, [0])
+
+
+@in_memory
+async def test_a_call_past_its_deadline_is_not_started(empty_yard):
+    await empty_yard.start_executor()
+    await send(empty_yard, "late", deadline="2020-01-01T00:00:00Z")
+    assert "deadline" in (await empty_yard.first("tool-results"))["content"]
+    assert empty_yard.tools.runs == {}

@@ -1,0 +1,67 @@
+"""Each test shows a fault of aiokafka's beside its cure. When the first half fails, the workaround can go."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
+from aiokafka.consumer.fetcher import PartitionRecords
+from aiokafka.consumer.group_coordinator import GroupCoordinator
+from aiokafka.protocol.commit import OffsetFetchResponse_v3
+from aiokafka.structs import TopicPartition
+
+from callyard.log.kafka import workarounds
+from callyard.log.port import Topic
+from tests.rig.yard import on_kafka
+
+
+@pytest.fixture(autouse=True)
+def applied():
+    workarounds.apply()
+
+
+def test_an_empty_control_batch_is_no_error():
+    with pytest.raises(errors.KafkaError):
+        workarounds.original_contains_abort_marker(None, iter([]))
+    assert PartitionRecords._contains_abort_marker(None, iter([])) is False
+
+
+async def test_a_coordinators_error_is_not_read_as_nothing_committed():
+    async def send(*_, **__):
+        return OffsetFetchResponse_v3(0, [], errors.NotCoordinatorForGroupError.errno)
+
+    def fetch_with(send_to_coordinator):
+        coordinator = SimpleNamespace(group_id="g", coordinator_id=0, _client=SimpleNamespace(send=send))
+        coordinator.coordinator_dead = lambda: None
+        coordinator._send_req = lambda request: send_to_coordinator(coordinator, request)
+        return GroupCoordinator._do_fetch_commit_offsets(coordinator, [TopicPartition("t", 0)])
+
+    assert await fetch_with(workarounds.original_send_to_coordinator) == {}
+    with pytest.raises(errors.NotCoordinatorForGroupError):
+        await fetch_with(GroupCoordinator._send_req)
+
+
+def test_transactions_in_a_row_would_wait_20_ms():
+    assert workarounds.ORIGINAL_BACKOFF_SECONDS == 0.02 > workarounds.sender.BACKOFF_OVERRIDE
+
+
+def test_a_consumer_offers_no_public_generation():
+    assert not [name for name in dir(AIOKafkaConsumer) if "generation" in name or "group_metadata" in name]
+
+
+@on_kafka
+async def test_a_producer_that_cannot_deliver_can_still_be_dropped(log, brokers, prefix):
+    await log.create([Topic(prefix, 1)])
+    producer = AIOKafkaProducer(bootstrap_servers=brokers, enable_idempotence=True)
+    await producer.start()
+    await producer.send_and_wait(prefix, b"first")
+    await log._admin.delete_topics([prefix])
+    while await log.partition_counts([prefix]):
+        await asyncio.sleep(0.01)
+    delivery = await producer.send(prefix, b"never")
+    stopping = asyncio.create_task(producer.stop())
+    assert (await asyncio.wait([stopping], timeout=0.5))[1]
+    await workarounds.abandon(producer)
+    with pytest.raises(errors.ProducerClosed):
+        await delivery
+    stopping.cancel()
