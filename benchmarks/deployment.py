@@ -1,20 +1,9 @@
-"""Callyard on a rig, started with the commands and settings that a user has.
+"""Callyard on a rig, started with the commands and settings that a user has."""
 
-with open_rig() as rig:
-    deployment = deploy(rig, start_kafka(rig), workers=4, env={"CALLYARD_MODEL_API": "anthropic"})
-    async with deployment.client() as client:
-        await until_ready(asker(client))
-        outcome = await run(asker(client, stream=True), Load(in_flight=256, seconds=10))
-"""
-
-import os
 import secrets
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 from benchmarks.model_formats import MODEL
 from benchmarks.rig import Env, Rig, run_to_end
@@ -28,18 +17,15 @@ class Deployment:
     rig: Rig
     env: Env
 
-    def start_worker(self, name: str) -> None:
-        self.rig.start(name, [CALLYARD, "worker"], self.env)
+    def start_worker(self, name: str, env: Env | None = None) -> None:
+        self.rig.start(name, [CALLYARD, "worker"], {**self.env, **(env or {})})
 
     def start_executor(self, name: str, toolbox: str) -> None:
         self.rig.start(name, [CALLYARD, "executor", toolbox], self.env)
 
-    @asynccontextmanager
-    async def client(self) -> AsyncIterator[Client]:
+    def client(self) -> Client:
         """A client in this process."""
-        with patch.dict(os.environ, self.env):
-            async with Client() as client:
-                yield client
+        return Client(brokers=self.env["CALLYARD_BROKERS"], topic_prefix=self.env["CALLYARD_TOPIC_PREFIX"])
 
 
 def deploy(

@@ -5,7 +5,6 @@ import os
 import resource
 import select
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from benchmarks.load import Load, Outcome
+from callyard.local_kafka import free_port, is_listening
 
 PROJECT_ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = "127.0.0.1"
@@ -135,16 +135,6 @@ def run_to_end(command: Command, env: Env | None = None, timeout_seconds: float 
         raise RigError(f"{error}\n{error.stdout}{error.stderr}") from None
     except (subprocess.TimeoutExpired, OSError) as error:
         raise RigError(f"Could not run {command[0]}: {error}") from None
-
-
-def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return int(listener.getsockname()[1])
-
-
-def is_listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 def _environment(extra: Env | None) -> dict[str, str]:

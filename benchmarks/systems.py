@@ -15,8 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks.deployment import deploy
 from benchmarks.installs import CACHE, programs_of, python_with
-from benchmarks.rig import LOOPBACK, Drive, Env, Rig, free_port, is_listening, run_to_end
+from benchmarks.rig import LOOPBACK, Drive, Env, Rig, run_to_end
+from callyard.local_kafka import LocalKafka, free_port, is_listening
 
 UVLOOP = "uvloop==0.24.0"
 OPENAI = ("openai[aiohttp]==3.77.0", "aiohttp==3.14.5")
@@ -39,8 +41,6 @@ def start_kafka(rig: Rig) -> str:
     """The address in CALLYARD_BROKERS, or else that of a new local broker, whose CPU is then metered too."""
     if brokers := os.environ.get("CALLYARD_BROKERS"):
         return brokers
-    from callyard.local_kafka import LocalKafka
-
     kafka = rig.cleanup.enter_context(LocalKafka(data=rig.folder / "kafka"))
     rig.meter("Kafka", kafka.pids)
     return kafka.address
@@ -90,8 +90,6 @@ def start_temporal_server(rig: Rig) -> str:
 
 
 def _callyard(rig: Rig) -> Drive:
-    from benchmarks.deployment import deploy
-
     deployment = deploy(rig, start_kafka(rig))
     return rig.start_driver("client", sys.executable, "benchmarks.drivers.callyard", deployment.env)
 

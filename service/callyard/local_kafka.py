@@ -127,7 +127,7 @@ class LocalKafka:
             self._launch(node)
         deadline = time.monotonic() + _START_SECONDS
         for node in nodes:
-            while not _is_listening(self.ports[node]):
+            while not is_listening(self.ports[node]):
                 if self._watchers[node].poll() is not None or time.monotonic() > deadline:
                     raise CallyardError(f"Kafka did not start: see {self._folder(node) / 'kafka.log'}.")
                 time.sleep(0.1)
@@ -154,7 +154,7 @@ class LocalKafka:
         return self._data / f"node-{node}"
 
     def _launch(self, node: int) -> None:
-        if _is_listening(self.ports[node]):
+        if is_listening(self.ports[node]):
             raise CallyardError(
                 f"Port {self.ports[node]} is in use: stop what holds it, or choose another with --port."
             )
@@ -207,6 +207,6 @@ class LocalKafka:
         } | extra
 
 
-def _is_listening(port: int) -> bool:
+def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -43,7 +43,10 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "".join([part for part in self.parts if isinstance(part, str)])
+        parts = self.parts
+        if len(parts) == 1 and isinstance(parts[0], str):
+            return parts[0]
+        return "".join([part for part in parts if isinstance(part, str)])
 
     @property
     def size_bytes(self) -> int:

@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, errors
+from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, conn, errors
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.protocol.commit import OffsetFetchResponse_v3
@@ -12,6 +12,7 @@ from aiokafka.structs import TopicPartition
 
 from callyard.log.kafka import workarounds
 from callyard.log.port import Topic
+from tests.rig.waiting import until
 from tests.rig.yard import on_kafka
 
 
@@ -39,6 +40,29 @@ async def test_a_coordinators_error_is_not_read_as_nothing_committed():
     assert await fetch_with(workarounds.original_send_to_coordinator) == {}
     with pytest.raises(errors.NotCoordinatorForGroupError):
         await fetch_with(GroupCoordinator._send_req)
+
+
+async def test_a_cancelled_start_leaks_no_connection(brokers, monkeypatch):
+    async def is_left_open(bootstrap):
+        opened = asyncio.Queue()
+
+        async def create_conn(*arguments, **options):
+            opened.put_nowait(connection := await conn.create_conn(*arguments, **options))
+            starting.cancel()
+            return connection
+
+        monkeypatch.setattr("aiokafka.client.create_conn", create_conn)
+        starting = asyncio.create_task(bootstrap(AIOKafkaClient(bootstrap_servers=brokers)))
+        connection = await opened.get()
+        try:
+            return not await until(
+                lambda: not connection.connected(), 0.5 if bootstrap is not AIOKafkaClient.bootstrap else 30
+            )
+        except TimeoutError:
+            return connection.close() is not None
+
+    assert await is_left_open(workarounds.original_bootstrap)
+    assert not await is_left_open(AIOKafkaClient.bootstrap)
 
 
 def test_transactions_in_a_row_would_wait_20_ms():

@@ -101,8 +101,11 @@ class Correlator:
             self.marks.add(request_id, conversation.started.digest, step.now)
         else:
             self._facts.add(request_id, step.facts)
-            dues = [fact.due for fact in step.facts if isinstance(fact, Routed)]
-            self._hold(conversation, min(self._alarms.get(request_id, conversation.deadline), *dues, math.inf))
+            alarm = self._alarms.get(request_id) or conversation.deadline
+            for fact in step.facts:
+                if isinstance(fact, Routed) and fact.due < alarm:
+                    alarm = fact.due
+            self._hold(conversation, alarm)
         return step.effects
 
     def _hold(self, conversation: Conversation, alarm: float) -> None:

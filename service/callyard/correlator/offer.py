@@ -12,6 +12,7 @@ from callyard.records.jsontext import BadJson, Json, clip, load_object, loads, t
 from callyard.records.tools import CatalogEntry
 
 MAX_ARGUMENT_DEPTH = 100
+_DECIMAL = re.compile(rb"\d[.eE]")
 
 
 class Listing:
@@ -86,7 +87,7 @@ class Arguments:
             value = load_object(data)
             if data.count(b"{") + data.count(b"[") > MAX_ARGUMENT_DEPTH and _depth(value) > MAX_ARGUMENT_DEPTH:
                 raise BadJson(f"JSON nested more than {MAX_ARGUMENT_DEPTH} levels deep")
-            self.value, self.text = value, to_text(loads(data, exact=True))
+            self.value, self.text = value, to_text(loads(data, exact=True) if _DECIMAL.search(data) else value)
         except BadJson as error:
             self.fault = str(error)
 

@@ -24,10 +24,10 @@ _LATE_RESULT_LENGTH = 100_000
 def advance(step: Step, event: Event) -> None:
     was_waiting_for_calls = not step.conversation.awaits_model
     match event:
-        case ToolResult():
-            _on_result(step, event)
         case Reply() if not was_waiting_for_calls:
             _on_reply(step, event)
+        case ToolResult():
+            _on_result(step, event)
         case Failure():
             step.fail(event.code, event.message)
         case Command(type="cancel"):

@@ -60,7 +60,7 @@ class Endpoint:
         settings = self.settings
         self._key_read_at = time.monotonic()
         self._key = settings.read_key()
-        headers = {"content-type": "application/json", "user-agent": "callyard"}
+        headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "callyard"}
         if settings.api == "anthropic":
             headers["anthropic-version"] = settings.anthropic_version
         if self._key:
@@ -170,8 +170,10 @@ def _error_body(data: bytes) -> Any:
 
 
 async def _bounded(response: httpx.Response, ending: bytes = b"") -> AsyncIterator[bytes]:
-    size = 0
-    async for chunk in response.aiter_bytes():
+    size, is_encoded = 0, "content-encoding" in response.headers
+    assert isinstance(response.stream, httpx.AsyncByteStream)
+    # httpx's decoding layers cost as much as the exchange, and only a server that ignores `identity` needs them.
+    async for chunk in response.aiter_bytes() if is_encoded else response.stream:
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
             raise ProviderFault("final", f"The reply is larger than {MAX_REPLY_BYTES:,} bytes.")
         yield chunk

@@ -1,7 +1,7 @@
 """What all records share: their limits, how they are read, and how a fault in one is worded."""
 
+import time
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Annotated, Any, Self
 
@@ -37,7 +37,7 @@ class Shape(BaseModel):
     def of(cls, body: Json) -> Self:
         """Many JSON libraries write null for a field that was not set, so null means absent."""
         try:
-            return cls.model_validate(without_nulls(body))
+            return cls.model_validate(without_nulls(body) if None in body.values() else body)
         except ValidationError as error:
             raise BadRecord(explain(error, body)) from None
 
@@ -77,6 +77,12 @@ def _path(location: tuple[str | int, ...], kind: str, node: Any) -> list[str | i
     return path
 
 
-@lru_cache(maxsize=8)  # The records of one decision share their times.
 def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    """RFC 3339, to the millisecond. Every event has one, and `datetime` takes four times as long."""
+    whole, milliseconds = divmod(int(seconds * 1000), 1000)
+    return f"{_to_the_second(whole)}.{milliseconds:03}Z"
+
+
+@lru_cache(maxsize=16)
+def _to_the_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

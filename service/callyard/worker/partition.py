@@ -24,7 +24,11 @@ from callyard.worker.model_calls import ModelCalls, Outcome
 from callyard.worker.outbox import Outbox
 from callyard.worker.transactions import RETRY_SECONDS, Transactions
 
-_LINGER_SECONDS = 0.1  # How long a change that nobody waits for may wait for company.
+_LINGER_SECONDS = 0.25  # How long a change that nobody waits for may wait for company.
+_ROUTINE_EVENTS = {"request_accepted", "model_request", "call_finished"}
+# A transaction costs as much as two conversations, so a busy partition spaces its commits. An idle one does not.
+_SPACING_SECONDS_PER_CONVERSATION = 0.002
+_MOST_SPACING_SECONDS = 0.05
 _CONVERSATIONS_PER_BREATH = 200
 
 
@@ -55,6 +59,7 @@ class Partition:
         self._outbox = Outbox(runtime.settings.topics)
         self._is_assigned = False
         self._commit_due = asyncio.Event()
+        self._last_commit_at = 0.0
         self._linger: asyncio.TimerHandle | None = None
 
     async def restore(self, snapshot: Snapshot) -> None:
@@ -82,15 +87,15 @@ class Partition:
             match effect:
                 case Announce():
                     self._outbox.add_event(effect)
+                    is_awaited |= effect.record["type"] not in _ROUTINE_EVENTS
                 case SendCall():
                     self._outbox.add_call(effect)
-                    is_awaited = True
                 case AskModel():
                     self.calls.ask(effect.conversation)
+                    is_awaited |= effect.conversation.started.stream
                 case SendResult():
                     self.calls.drop(effect.record["request_id"])
                     self._outbox.add_result(effect)
-                    is_awaited = True
                 case DeadLetter():
                     reason = effect.reason
                 case ReportBug():
@@ -141,6 +146,7 @@ class Partition:
         try:
             while True:
                 await self._commit_due.wait()
+                await self._keep_spacing()
                 await self._commit()
                 self.is_settled = self._linger is None and not self._commit_due.is_set()
                 if self._is_assigned and not self.is_open:
@@ -150,6 +156,13 @@ class Partition:
                 self._progressed.notify()
         finally:
             self._close()
+
+    async def _keep_spacing(self) -> None:
+        clock = asyncio.get_running_loop().time
+        spacing = min((self.correlator.in_flight - 1) * _SPACING_SECONDS_PER_CONVERSATION, _MOST_SPACING_SECONDS)
+        if (seconds := self._last_commit_at + spacing - clock()) > 0:
+            await asyncio.sleep(seconds)
+        self._last_commit_at = clock()
 
     async def _commit(self) -> None:
         records: list[Outgoing] = []

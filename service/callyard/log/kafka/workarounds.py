@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from aiokafka import errors
+from aiokafka import AIOKafkaClient, errors
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.producer import sender
@@ -14,6 +14,7 @@ from aiokafka.protocol.commit import OffsetFetchResponse_v2, OffsetFetchResponse
 ORIGINAL_BACKOFF_SECONDS = sender.BACKOFF_OVERRIDE
 original_contains_abort_marker = PartitionRecords._contains_abort_marker
 original_send_to_coordinator = GroupCoordinator._send_req
+original_bootstrap = AIOKafkaClient.bootstrap
 
 
 def _contains_abort_marker(self: Any, batch: Any) -> bool:
@@ -33,7 +34,19 @@ async def _send_to_coordinator(self: Any, request: Any) -> Any:
     return response
 
 
+async def _bootstrap(self: Any) -> None:
+    """Cancelled halfway, it would leak its connection. So it runs to its end, and the client is closed then."""
+    bootstrapping = asyncio.ensure_future(original_bootstrap(self))
+    try:
+        await asyncio.shield(bootstrapping)
+    except asyncio.CancelledError:
+        ignore_outcome(bootstrapping)
+        bootstrapping.add_done_callback(lambda _: ignore_outcome(asyncio.ensure_future(self.close())))
+        raise
+
+
 def apply() -> None:
+    AIOKafkaClient.bootstrap = _bootstrap
     PartitionRecords._contains_abort_marker = _contains_abort_marker
     GroupCoordinator._send_req = _send_to_coordinator
     # A transaction that follows another at once is told to wait for its markers, which takes about a millisecond.
@@ -67,6 +80,7 @@ async def abandon(producer: Any) -> None:
     producer._closed = True
     accumulator, transactions = producer._message_accumulator, producer._txn_manager
     batches = [*accumulator._pending_batches, *chain.from_iterable(accumulator._batches.values())]
+    accumulator._pending_batches.update(batches)  # A batch that was being retried expects to be found there.
     accumulator.fail_all(errors.ProducerClosed())
     if task := producer._sender.sender_task:
         # The first cancellation only makes the sender wait for its requests; each later one ends one of those.

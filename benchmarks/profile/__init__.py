@@ -1,0 +1,9 @@
+"""Callyard alone, through each interface and at each scale: `uv run python -m benchmarks.profile`.
+
+    interfaces   formats, streaming, producers, tools, approvals and clients, each against the standard conversation
+    growth       what ten times the rounds, calls or backlog costs
+    capacity     memory, idleness, more workers, and start-up
+    recovery     restoring a journal, and taking over from a killed worker
+
+Each part is an async generator of table rows.
+"""

@@ -1,0 +1,88 @@
+"""How long conversations stand still after their worker has gone."""
+
+import asyncio
+import secrets
+import signal
+import time
+from collections.abc import AsyncIterator
+
+import httpx
+
+from benchmarks.drivers.callyard import asker
+from benchmarks.load import Load
+from benchmarks.profile.stage import APIS, Row, Stage, stage
+from benchmarks.report import number
+from benchmarks.script import TOOL_NAME, Question, Script
+from callyard import Client
+from callyard.catalog import read_catalog
+from callyard.correlator.correlator import Correlator
+from callyard.correlator.policy import ModelProfile, Policy
+from callyard.correlator.signals import Arrival
+from callyard.local_kafka import free_port, is_listening
+from callyard.log.layout import DEFAULT_PARTITIONS
+from callyard.log.port import Outgoing
+from callyard.neutral import Call, Message, Reply
+from callyard.records.jsontext import to_text
+from callyard.records.requests import Request
+
+HEADINGS = ["Measure", "Seconds"]
+OPEN = 100_000
+
+
+async def rows(brokers: str) -> AsyncIterator[Row]:
+    async with stage(brokers, workers=2) as s:
+        await s.until_served([TOOL_NAME], workers=2)
+        await s.measure(asker(s.client), Load(64, seconds=3))
+        load = asyncio.create_task(s.measure(asker(s.client), Load(64, seconds=12)))
+        await asyncio.sleep(1)
+        s.rig.stop("worker 2", signal.SIGKILL)
+        slowest = max((await load).outcome.latencies_ms) / 1000
+        yield ["The slowest conversation, when one of two workers is killed under load", number(slowest)]
+
+    async with stage(brokers, workers=0) as s:
+        await s.until_served([TOOL_NAME], workers=0)
+        yield ["A worker's start, with an empty journal", await _time_start(s)]
+        await _fill_journal(s.client, _open_conversations)
+        yield [f"The same with {OPEN:,} open conversations, three calls out in each", await _time_start(s)]
+        await _fill_journal(s.client, _full_window)
+        marks = s.client.settings.dedup_max_per_partition * DEFAULT_PARTITIONS
+        yield [f"The same with a full de-duplication window too, of {marks:,} ids", await _time_start(s)]
+
+
+async def _time_start(s: Stage) -> str:
+    """From the start of the process until it is ready."""
+    port, began_at = free_port(), time.perf_counter()
+    s.deployment.start_worker("worker", {"CALLYARD_HTTP_PORT": str(port), "CALLYARD_HTTP_HOST": "127.0.0.1"})
+    s.rig.wait_until("the worker listens", lambda: is_listening(port))
+    async with httpx.AsyncClient(timeout=60, trust_env=False) as http:
+        while (await http.get(f"http://127.0.0.1:{port}/readyz")).status_code != 200:
+            await asyncio.sleep(0.1)
+    seconds, megabytes = time.perf_counter() - began_at, s.rig.memory_bytes()["worker"] / 1e6
+    s.rig.stop("worker")
+    return f"{number(seconds)} ({number(megabytes, ' MB')})"
+
+
+async def _fill_journal(client: Client, fill) -> None:
+    """The correlator writes the entries, as it would in a worker, but without the wait for a model."""
+    policy = Policy(client.settings, await read_catalog(client.log, client.settings), {APIS[0]: ModelProfile()})
+    for partition in range(DEFAULT_PARTITIONS):
+        fill(correlator := Correlator(policy), client)
+        journal = client.settings.topics.journal
+        await client.log.publish(
+            [Outgoing(journal, *entry, partition=partition) for entry in correlator.take_entries()]
+        )
+
+
+def _open_conversations(correlator: Correlator, _: Client) -> None:
+    now = time.time()
+    for _ in range(OPEN // DEFAULT_PARTITIONS + 1):
+        question, id = Question.new(Script()), secrets.token_hex(12)
+        request = Request.of({"messages": [{"role": "user", "content": question.text}], "tools": [TOOL_NAME]})
+        correlator.admit(Arrival(id, request, secrets.token_hex(8), secret=secrets.token_hex(16)), now, now)
+        calls = tuple(Call(call.tool, to_text(call.arguments), provider_id=call.id) for call in question.reply([]))
+        correlator.handle(id, Reply(Message("assistant", calls=calls)), now, now)
+
+
+def _full_window(correlator: Correlator, client: Client) -> None:
+    for _ in range(client.settings.dedup_max_per_partition):
+        correlator.marks.add(secrets.token_hex(12), secrets.token_hex(8), time.time())
