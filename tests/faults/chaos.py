@@ -125,7 +125,7 @@ async def run(kafka, folder, conversations, kills, seed):
     ):
         model.respond, topics = respond, processes.settings.topics
         processes.variables |= {"RUNS_FILE": str(runs_file), "CALLYARD_APPROVAL_TIMEOUT_SECONDS": "10"}
-        await processes.ok("topics", "create", "--partitions", str(PARTITIONS))
+        await processes.ok("topics", "create", "--partitions", str(PARTITIONS), "--replicas", str(len(kafka.ports)))
         await processes.ok("tools", "apply", COMMANDS["executor"][1])
         chaos = Chaos(kafka, processes, seed)
         for role in [*COMMANDS, *COMMANDS]:

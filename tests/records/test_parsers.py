@@ -76,7 +76,7 @@ def damaged(draw, value):
 
 
 def envelope(data):
-    return Envelope(SimpleNamespace(value=data, partition=1, offset=2, timestamp=3), 12, 10**6)
+    return Envelope(SimpleNamespace(value=data, partition=1, offset=2, timestamp=3), 12)
 
 
 @given(st.data(), values)
@@ -167,7 +167,7 @@ def test_a_bad_request_names_its_cause(field, named):
         ('{"messages": "Zürich"}'.encode("latin-1"), "UTF-8"),
         (b'"{\\"messages\\": []}"', "but a string"),
         (b'{"a": ' + b"[" * 500_000, "200 levels"),
-        (b" " * 1_000_001, "the limit is 1,000,000"),
+        (b" " * 32_000_001, "the limit is 32,000,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -27,17 +27,17 @@ class Marks:
     def __init__(self, window_seconds: float, most: int) -> None:
         self._window_seconds = window_seconds
         self._most = most
-        self._digests: dict[int, int] = {}
+        self._page_of: dict[int, _Page] = {}  # A digest is rarely wanted, so it stays in its page.
         self._pages: dict[int, _Page] = {}  # Oldest first.
         self._newest = -1
         self._changed: dict[int, None] = {}
 
     def __len__(self) -> int:
-        return len(self._digests)
+        return len(self._page_of)
 
     def digest_of(self, request_id: str) -> str | None:
-        digest = self._digests.get(_hash(request_id))
-        return None if digest is None else f"{digest:016x}"
+        page = self._page_of.get(key := _hash(request_id))
+        return f"{dict(_MARK.iter_unpack(page.marks))[key]:016x}" if page else None
 
     def add(self, request_id: str, digest: str, now: float) -> None:
         page = self._pages.get(self._newest)
@@ -46,21 +46,20 @@ class Marks:
             self.expire(now)
             self._newest += 1
             page = self._pages[self._newest] = _Page(now, now)
-        key, value = _hash(request_id), int(digest, 16)
-        self._digests[key] = value
-        page.marks += _MARK.pack(key, value)
+        self._page_of[key := _hash(request_id)] = page
+        page.marks += _MARK.pack(key, int(digest, 16))
         page.touched_at = now
         self._changed[self._newest] = None
 
     def expire(self, now: float) -> None:
         while self._pages:
             number, page = next(iter(self._pages.items()))
-            would_remain = len(self._digests) - len(page.marks) // _MARK.size
+            would_remain = len(self._page_of) - len(page.marks) // _MARK.size
             if now - page.touched_at < self._window_seconds and would_remain < self._most:
                 return
-            for key, value in _MARK.iter_unpack(self._pages.pop(number).marks):
-                if self._digests.get(key) == value:  # A later page may have marked the id anew.
-                    del self._digests[key]
+            for key, _ in _MARK.iter_unpack(self._pages.pop(number).marks):
+                if self._page_of.get(key) is page:  # A later page may have marked the id anew.
+                    del self._page_of[key]
             self._changed[number] = None
 
     @property
@@ -76,7 +75,7 @@ class Marks:
         for number in sorted(pages):
             opened_at, touched_at, marks = pages[number].split()
             page = self._pages[number] = _Page(float(opened_at), float(touched_at), bytearray(b64decode(marks)))
-            self._digests.update(_MARK.iter_unpack(page.marks))
+            self._page_of |= {key: page for key, _ in _MARK.iter_unpack(page.marks)}
             self._newest = number
 
 

@@ -92,9 +92,8 @@ class Endpoint:
         if self.settings.api_key_file and time.monotonic() - self._key_read_at > _KEY_LIFETIME_SECONDS:
             self._read_key()
         body, cap = self.encode(prompt)
-        request = httpx.Request(
-            "POST", self._url, headers=self._headers, content=dumps(body), extensions=_CONNECT_TIMEOUT
-        )
+        content = bytes(memoryview(dumps(body)))  # orjson's own buffer is 4 kB at least, and this one lives long.
+        request = httpx.Request("POST", self._url, headers=self._headers, content=content, extensions=_CONNECT_TIMEOUT)
         del body
         key = self._key  # It may be rotated before the reply comes.
         try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping
 
 import structlog
@@ -52,9 +52,9 @@ class Providers:
             not_before[name] = clock() + max(backoff, outcome.retry_after_seconds * random.uniform(1, 1.1))
             is_hopeless = outcome.kind in ("final", "context_length") or bad_outputs[name] >= _MAX_BAD_OUTPUTS
             if is_hopeless or not_before[name] > give_up_at:
-                candidates.popleft()
+                del candidates[0]
             elif failures >= _ATTEMPTS_BEFORE_FALLBACK or outcome.retry_after_seconds > 5:
-                candidates = deque(sorted(candidates, key=lambda model: not_before.get(model, 0)))
+                candidates.sort(key=lambda model: not_before.get(model, 0))
             log.warning("model call failed", model=name, kind=outcome.kind, status=outcome.status, failures=failures)
             if not candidates:
                 code = "context_length" if outcome.kind == "context_length" else "model_error"
@@ -63,16 +63,16 @@ class Providers:
             progress.retrying(f"{name}: {outcome}", delay)
             await asyncio.sleep(delay)
 
-    def _candidates(self, prompt: Prompt) -> deque[str]:
+    def _candidates(self, prompt: Prompt) -> list[str]:
         """The model and its fallbacks. One that has taken the conversation over keeps it, with its reasoning."""
         chain = [prompt.model]
         while (fallback := self._endpoints[chain[-1]].settings.fallback) and fallback not in chain:
             chain.append(fallback)
         if len(chain) == 1:
-            return deque(chain)
+            return chain
         able = chain[:1] + [n for n in chain[1:] if not self.profiles[n].objection(prompt.messages, bool(prompt.tools))]
         last_origin = next((message.origin for message in reversed(prompt.messages) if message.origin), None)
-        return deque(sorted(able, key=lambda name: self._endpoints[name].dialect.origin != last_origin))
+        return sorted(able, key=lambda name: self._endpoints[name].dialect.origin != last_origin)
 
     async def _attempt(self, name: str, prompt: Prompt, progress: Progress) -> Reply | ProviderFault:
         limiter, loop = self._limiters[name], asyncio.get_running_loop()

@@ -4,6 +4,7 @@ jiter reads, because it keeps integers of any size and can refuse a repeated key
 """
 
 import re
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import jiter
@@ -77,6 +78,8 @@ def writable(value: Any) -> Any:
             return {writable(key): writable(item) for key, item in value.items()}
         case list() | tuple():
             return [writable(item) for item in value]
+        case _ if is_dataclass(value):
+            return {field.name: writable(getattr(value, field.name)) for field in fields(value)}
     return value
 
 

@@ -1,6 +1,6 @@
 """`requests`: a Chat Completions body, plus a few fields."""
 
-from hashlib import blake2b
+from hashlib import sha256
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, AliasPath, Field, field_validator, model_validator
@@ -54,9 +54,9 @@ class ChatToolCall(Shape):
 
 class ChatMessage(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
     name: str | None = None
-    tool_calls: list[ChatToolCall] | None = None
+    tool_calls: Annotated[list[ChatToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     is_error: bool | None = None
     """On a tool message: the call failed."""
@@ -95,8 +95,8 @@ class Request(Shape):
 
     request_id: Id | None = None
     """Absent, one is derived from the record's position."""
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    tools: Annotated[list[str | ToolDefinition], Field(max_length=512)] = []
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=100_000, fail_fast=True)]
+    tools: Annotated[list[str | ToolDefinition], Field(max_length=512, fail_fast=True)] = []
     """Catalog names, or full definitions. Only these may be called."""
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -155,4 +155,4 @@ def id_of(body: Json) -> str | None:
 
 def digest_of(body: Json) -> str:
     """Tells a repeat of a request from a different one. Spacing, key order and null fields do not count."""
-    return blake2b(dumps(without_nulls(body), sort_keys=True), digest_size=8).hexdigest()
+    return sha256(dumps(without_nulls(body), sort_keys=True)).hexdigest()[:16]

@@ -5,7 +5,7 @@ from itertools import count
 from callyard.correlator.signals import Arrival
 from callyard.log.port import Record, partition_of
 from callyard.neutral import Failure
-from callyard.records.base import MAX_METADATA_BYTES, BadRecord, read_object
+from callyard.records.base import MAX_METADATA_BYTES, MAX_REQUEST_BYTES, BadRecord, read_object
 from callyard.records.jsontext import dumps
 from callyard.records.requests import Request, digest_of, id_of
 
@@ -13,10 +13,10 @@ from callyard.records.requests import Request, digest_of, id_of
 class Envelope:
     """A JSON object with a usable id. Raises `BadRecord` for anything less, which can only be dead-lettered."""
 
-    def __init__(self, record: Record, partitions: int, max_bytes: int) -> None:
+    def __init__(self, record: Record, partitions: int) -> None:
         self._data = record.value or b""
-        if len(self._data) > max_bytes:
-            raise BadRecord(f"the record takes {len(self._data):,} bytes, and the limit is {max_bytes:,}")
+        if len(self._data) > MAX_REQUEST_BYTES:
+            raise BadRecord(f"the record takes {len(self._data):,} bytes, and the limit is {MAX_REQUEST_BYTES:,}")
         self._ambiguity: BadRecord | None = None
         try:
             self._body = read_object(self._data)

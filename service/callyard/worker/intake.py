@@ -86,7 +86,7 @@ class Intake:
 
     async def _take_request(self, partition: Partition, record: Record, looked_up: set[str]) -> None:
         runtime = self._runtime
-        envelope = Envelope(record, self._partition_count, runtime.settings.max_history_bytes)
+        envelope = Envelope(record, self._partition_count)
         if self._forward(partition, record, envelope.request_id, self._topics.forwarded):
             return
         arrival = envelope.open()

@@ -32,6 +32,7 @@ class Cluster:
         self._client = workarounds.client_of(self._admin)
         self._coordinators: dict[str, int] = {}
         self._leaders: dict[Place, int] = {}
+        self._replicas_seen: int | None = None
 
     async def connect(self) -> None:
         try:
@@ -68,6 +69,8 @@ class Cluster:
         response = await self._client.send(self._client.get_random_node(), request)
         found = {name: partitions for error_code, name, _, partitions in response.topics if not error_code}
         self._leaders |= {Place(name, number): leader for name in found for _, number, leader, *_ in found[name]}
+        for partitions in found.values():
+            self._replicas_seen = len(partitions[0][3])
         return found
 
     async def partition_counts(self, topics: Collection[str]) -> dict[str, int]:
@@ -120,7 +123,9 @@ class Cluster:
         await self.ends([Place(name, number) for name, count in counts.items() for number in range(count)])
 
     def _new_topic(self, topic: Topic) -> Any:
-        replicas = topic.replicas if topic.replicas > 0 else min(3, len(self._client.cluster.brokers()))
+        # The deployment's other topics are a better guide than the number of brokers that are up just now.
+        usual = self._replicas_seen or min(3, len(self._client.cluster.brokers()))
+        replicas = topic.replicas if topic.replicas > 0 else usual
         durability = {"min.insync.replicas": "2" if replicas >= 3 else "1", "unclean.leader.election.enable": "false"}
         return NewTopic(topic.name, topic.partitions, replicas, topic_configs=durability | topic.settings)
 

@@ -1,6 +1,7 @@
 """Writing to Kafka, in transactions and outside them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -20,6 +21,7 @@ from callyard.waiting import Signal, stop
 T = TypeVar("T")
 
 _TRANSACTION_SECONDS = 10
+_COUNTS_SECONDS = 60
 _BATCH_BYTES = 900_000
 _COMPRESS_ABOVE_BYTES = 1_040_000  # Only a record that reached us compressed can be this large.
 _RECORD_OVERHEAD_BYTES = 30
@@ -43,11 +45,15 @@ class Destinations:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._counts: dict[str, int] = {}
+        self._counts_expire_at = 0.0
         self._batch_bytes: dict[str, int] = {}
 
     async def check(self, records: Sequence[Outgoing], *, afresh: bool = False) -> None:
         """aiokafka would retry a missing topic for ever, or have the broker create it."""
         topics: Collection[str] = {record.topic for record in records}
+        if time.monotonic() > self._counts_expire_at:  # A tool's topic may have been given more partitions.
+            self._counts_expire_at = time.monotonic() + _COUNTS_SECONDS
+            self._counts |= await self._cluster.partition_counts(list(self._counts) or topics)
         for pause_seconds in (0, 0.2):  # One broker may not have heard of a new topic yet.
             if not (topics := [topic for topic in topics if afresh or topic not in self._counts]):
                 return
