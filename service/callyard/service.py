@@ -42,13 +42,16 @@ class Service(Protocol):
 
 
 async def serve(role: str, settings: Settings, build: Callable[[Runtime], Sequence[Service]]) -> None:
-    """Run until SIGTERM or SIGINT, then drain. A second signal ends the process at once."""
+    """Run until SIGTERM or SIGINT, then drain. A second signal, or one during the start, ends it at once."""
     _prepare_process()
-    metrics, traces = _metrics(settings), _traces(role, settings)
+    metrics, traces = _metrics(role, settings), _traces(role, settings)
     log = KafkaLog.of(settings)
     runtime = Runtime(log, settings, Observer(metrics, traces, debug=settings.log_level == "DEBUG"))
     application = _Application(runtime, build(runtime), metrics)
     app = AsgiFastStream(asgi_routes=application.routes(), logger=None, lifespan=application.lifespan)
+    # Before the start, because a container's first process never gets a signal that it does not handle.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, application.on_signal, number)
     try:
         async with _http(app, settings), log, app.lifespan_context():
             logger.info(f"{role} started", brokers=settings.brokers, prefix=settings.topic_prefix)
@@ -68,12 +71,12 @@ def _prepare_process() -> None:
     gc.set_threshold(50_000, 20, 20)
 
 
-def _metrics(settings: Settings) -> "Metrics | None":
+def _metrics(role: str, settings: Settings) -> "Metrics | None":
     if settings.http_port is None:
         return None
     from callyard.telemetry.metrics import Metrics
 
-    return Metrics()
+    return Metrics(role)
 
 
 def _traces(role: str, settings: Settings) -> "Traces | None":
@@ -101,17 +104,15 @@ class _Application:
             for service in self._services:
                 await service.start()
                 started.push_async_callback(service.stop)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
             self._phase = None
             try:
                 yield
             finally:
                 self._phase = "draining"
 
-    def _on_signal(self) -> None:
-        if self._signalled.is_set():
-            os._exit(130)
+    def on_signal(self, number: int) -> None:
+        if self._signalled.is_set() or self._phase == "starting":
+            os._exit(128 + number)
         logger.info("finishing what has started; a second signal stops at once")
         self._signalled.set()
 
@@ -135,6 +136,9 @@ class _Application:
         return _verdict(None if all(s.tasks.are_healthy for s in self._services) else "a task has failed")
 
     async def _ready(self) -> AsgiResponse:
+        return _verdict(await self._why_not_ready())
+
+    async def _why_not_ready(self) -> str | None:
         reason = self._phase
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
@@ -142,7 +146,7 @@ class _Application:
                     reason = reason or await service.why_not_ready()
         except (LogError, TimeoutError):
             reason = "Kafka does not answer"
-        return _verdict(reason)
+        return reason
 
     async def _scrape(self) -> AsgiResponse:
         assert self._metrics
@@ -155,7 +159,8 @@ class _Application:
                     positions = service.positions()
                     for place, end in (await self._runtime.log.ends(positions)).items():
                         lag[place.topic] += max(0, end - positions[place])
-        return AsgiResponse(self._metrics.render(levels, lag), 200, {"content-type": "text/plain; version=0.0.4"})
+        page = self._metrics.render(levels, lag, is_ready=await self._why_not_ready() is None)
+        return AsgiResponse(page, 200, {"content-type": "text/plain; version=0.0.4"})
 
 
 def _verdict(reason: str | None) -> AsgiResponse:

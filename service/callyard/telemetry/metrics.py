@@ -7,10 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from callyard.correlator.signals import Announce
 
 _SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_FAULTS = ("bug", "commit_failed", "dead_letter", "publish_failed", "restore_failed", "undeliverable")
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, role: str) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -24,6 +25,8 @@ class Metrics:
             return Histogram(f"callyard_{name}", help, labels, registry=registry, buckets=buckets)
 
         self.faults = counter("faults", "Dead letters, failed commits, undeliverable records and bugs.", "kind")
+        for kind in _FAULTS:  # Prometheus sees no increase in a series that is born at 1.
+            self.faults.labels(kind)
         self.tool_seconds = histogram("tool_run_seconds", "One run, in the executor.", "tool", "outcome")
         self._results = counter("results", "Conversations ended.", "status", "code")
         self._tokens = counter("tokens", "Tokens, as providers report them.", "model", "kind")
@@ -34,6 +37,7 @@ class Metrics:
         self._model_seconds = histogram("model_seconds", "One successful model call.", "model")
         self._call_seconds = histogram("call_seconds", "From a call's publication to its result.", "tool", "outcome")
         self._commit_seconds = histogram("commit_seconds", "One transaction.")
+        self._ready = gauge("ready", "1 while /readyz answers 200.", "role").labels(role)
         self._lag = gauge("lag", "Offsets not yet dealt with, in this process's partitions.", "topic")
         self._levels = {
             "in_flight": gauge("in_flight", "Conversations in a worker, or calls in an executor."),
@@ -63,7 +67,8 @@ class Metrics:
                 case "call_rejected":
                     self._rejected.inc()
 
-    def render(self, levels: Mapping[str, int], lag: Mapping[str, int]) -> bytes:
+    def render(self, levels: Mapping[str, int], lag: Mapping[str, int], *, is_ready: bool) -> bytes:
+        self._ready.set(is_ready)
         for name, level in levels.items():
             self._levels[name].set(level)
         self._lag.clear()

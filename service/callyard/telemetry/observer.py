@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 TRACE_HEADER = "traceparent"
 
+_LOGGED_EVENTS = ("finished", "approval_resolved", "model_retry")
 # Events hold text of the conversation, and logs must not: only these fields cross over.
 _LOGGED_FIELDS = ("request_id", "tool_call_id", "name", "round", "model", "status", "decision", "is_error", "seconds")
 
@@ -40,7 +41,7 @@ class Observer:
     def committed(self, events: Sequence[Announce], seconds: float) -> None:
         for announced in events:
             event = announced.record
-            if self._debug or event["type"] in ("finished", "approval_resolved"):
+            if self._debug or event["type"] in _LOGGED_EVENTS:
                 fields = {name: event[name] for name in _LOGGED_FIELDS if name in event}
                 if error := event.get("error"):
                     fields["code"] = error.code

@@ -1,0 +1,65 @@
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as LoopbackServer
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+
+
+@pytest.fixture
+async def collector():
+    """An OTLP receiver. `spans` holds pairs of a service's name and a span."""
+
+    async def receive(request):
+        for batch in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
+            service = attributes(batch.resource)["service.name"]
+            server.spans += [(service, span) for scope in batch.scope_spans for span in scope.spans]
+        return web.Response(content_type="application/x-protobuf")
+
+    app = web.Application()
+    app.router.add_post("/v1/traces", receive)
+    async with LoopbackServer(app) as server:
+        server.spans = []
+        yield server
+
+
+def attributes(owner):
+    return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in owner.attributes}
+
+
+async def test_one_trace_runs_from_the_publisher_through_the_model_and_the_tool(start_both, client, collector):
+    both = await start_both(OTEL_EXPORTER_OTLP_ENDPOINT=str(collector.make_url("")))
+    with TracerProvider().get_tracer("shop").start_as_current_span("checkout") as publisher:
+        traced = await client.ask('echo {"text": "private words"}', tools=["echo"], timeout=60)
+    with TracerProvider(ALWAYS_OFF).get_tracer("shop").start_as_current_span("checkout"):
+        await client.ask('echo {"text": "not sampled"}', tools=["echo"], timeout=60)
+    rootless = await client.ask('echo {"text": "fail privately"}', tools=["echo"], timeout=60)
+    for watched in both:
+        await watched.stop()  # Which sends the last spans.
+
+    def trace_of(result):
+        found = [pair for pair in collector.spans if attributes(pair[1])["gen_ai.conversation.id"] == result.request_id]
+        found.sort(key=lambda pair: pair[1].name)
+        assert [(service, span.name) for service, span in found] == [
+            ("callyard-worker", "chat scripted"),
+            ("callyard-worker", "chat scripted"),
+            ("callyard-executor", "execute_tool echo"),
+            ("callyard-worker", "invoke_agent"),
+        ]
+        *steps, conversation = (span for _, span in found)
+        assert {(s.trace_id, s.parent_span_id) for s in steps} == {(conversation.trace_id, conversation.span_id)}
+        return steps[0], steps[2], conversation
+
+    chat, tool, conversation = trace_of(traced)
+    assert int.from_bytes(conversation.trace_id) == publisher.context.trace_id
+    assert int.from_bytes(conversation.parent_span_id) == publisher.context.span_id
+    assert conversation.start_time_unix_nano <= tool.start_time_unix_nano <= conversation.end_time_unix_nano
+    assert attributes(chat)["gen_ai.usage.input_tokens"] == 100
+    assert attributes(tool)["gen_ai.tool.name"] == "echo"
+
+    _, tool, conversation = trace_of(rootless)
+    assert not conversation.parent_span_id
+    assert attributes(tool)["error.type"] == "tool_error"
+
+    assert len(collector.spans) == 8  # None of the request whose publisher did not sample it.
+    assert "private" not in str(collector.spans)
