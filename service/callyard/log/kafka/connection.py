@@ -2,6 +2,7 @@
 
 import ssl
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ Connection = dict[str, Any]
 
 def connection_of(settings: Settings) -> Connection:
     connection: Connection = {"bootstrap_servers": settings.brokers.split(",")}
+    if settings.tls_key_file and not settings.tls_cert_file:
+        raise CallyardError("CALLYARD_TLS_KEY_FILE is set without its certificate: set CALLYARD_TLS_CERT_FILE.")
     uses_tls = settings.tls or bool(settings.tls_ca_file or settings.tls_cert_file)
     if uses_tls:
         connection |= {"security_protocol": "SSL", "ssl_context": _tls(settings)}
@@ -28,8 +31,8 @@ def connection_of(settings: Settings) -> Connection:
         else:
             username, password = _credentials(settings)
             connection |= {"sasl_plain_username": username, "sasl_plain_password": password}
-    elif settings.sasl_username:
-        raise CallyardError("CALLYARD_SASL_USERNAME is set without a mechanism: set CALLYARD_SASL_MECHANISM.")
+    elif settings.sasl_username or settings.sasl_token_file or settings.sasl_token_url:
+        raise CallyardError("SASL credentials are set without a mechanism: set CALLYARD_SASL_MECHANISM.")
     return connection
 
 
@@ -43,7 +46,8 @@ def _tls(settings: Settings) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.tls_ca_file)
         if settings.tls_cert_file:
-            context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file)
+            # With no password at all, OpenSSL would stop and prompt for that of an encrypted key.
+            context.load_cert_chain(settings.tls_cert_file, settings.tls_key_file, password="")
     except OSError as error:
         raise CallyardError(f"Cannot load the TLS files ({error}): check CALLYARD_TLS_*_FILE.") from None
     return context
@@ -54,6 +58,8 @@ def _read(path: Path) -> str:
         return path.read_text("utf-8-sig").strip()
     except OSError as error:
         raise CallyardError(f"Cannot read {path} ({error.strerror}): check CALLYARD_SASL_*_FILE.") from None
+    except UnicodeError:
+        raise CallyardError(f"{path} is not UTF-8 text: check CALLYARD_SASL_*_FILE.") from None
 
 
 def _credentials(settings: Settings) -> tuple[str, str]:
@@ -69,15 +75,20 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
     """From a file that something else keeps fresh, or by OAuth's client-credentials grant."""
 
     def __init__(self, settings: Settings) -> None:
-        if not settings.sasl_token_file and not settings.sasl_token_url:
-            raise CallyardError("OAUTHBEARER needs tokens: set CALLYARD_SASL_TOKEN_FILE or CALLYARD_SASL_TOKEN_URL.")
         self._settings = settings
         self._token, self._renew_at = "", 0.0
+        if settings.sasl_token_file:
+            self._token = _read(settings.sasl_token_file)
+        elif settings.sasl_token_url:
+            self._client_credentials = _credentials(settings)
+        else:
+            raise CallyardError("OAUTHBEARER needs tokens: set CALLYARD_SASL_TOKEN_FILE or CALLYARD_SASL_TOKEN_URL.")
 
     async def token(self) -> str:
         if self._settings.sasl_token_file:
-            return _read(self._settings.sasl_token_file)
-        if time.monotonic() >= self._renew_at:
+            with suppress(CallyardError):  # While the file is being replaced, the last token will do.
+                self._token = _read(self._settings.sasl_token_file) or self._token
+        elif time.monotonic() >= self._renew_at:
             await self._renew()
         return self._token
 
@@ -88,10 +99,10 @@ class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
         form = {"grant_type": "client_credentials"} | ({"scope": settings.sasl_scope} if settings.sasl_scope else {})
         try:
             async with httpx.AsyncClient() as http:
-                response = await http.post(str(settings.sasl_token_url), data=form, auth=_credentials(settings))
+                response = await http.post(str(settings.sasl_token_url), data=form, auth=self._client_credentials)
             grant = response.raise_for_status().json()
-            self._token = grant["access_token"]
-        except (httpx.HTTPError, ValueError, KeyError) as error:
+            self._token, lifetime_seconds = grant["access_token"], float(grant.get("expires_in") or 60)
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
             # aiokafka takes this for a failed connection, and tries again.
             raise ConnectionError(f"no token from CALLYARD_SASL_TOKEN_URL ({type(error).__name__})") from None
-        self._renew_at = time.monotonic() + float(grant.get("expires_in", 60)) / 2
+        self._renew_at = time.monotonic() + lifetime_seconds / 2

@@ -1,0 +1,126 @@
+"""Each way of proving who one is, by settings alone."""
+
+import base64
+import json
+import time
+from functools import partial
+
+import pytest
+import trustme
+from aiohttp import BasicAuth, web
+from aiohttp.test_utils import TestServer as LoopbackServer
+
+from callyard import Settings
+from callyard.errors import CallyardError
+from callyard.log.kafka import KafkaLog
+from callyard.log.kafka.connection import connection_of
+from callyard.log.port import Outgoing, Place, Topic
+from callyard.log.reading import latest
+from tests.deploy.security.broker import PASSWORD
+
+WAYS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "mutual TLS", "token file", "token URL")
+
+
+def unsecured_jwt(lifetime_seconds):
+    parts = (
+        {"alg": "none"},
+        {"sub": "tester", "iat": int(time.time()) - 7200, "exp": int(time.time()) + lifetime_seconds},
+    )
+    return "".join(base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=") + "." for part in parts)
+
+
+@pytest.fixture
+async def token_server():
+    async def grant(request):
+        server.forms.append(dict(await request.post()))
+        if BasicAuth.decode(request.headers["authorization"])[:2] != ("tester", PASSWORD):
+            raise web.HTTPUnauthorized
+        return web.json_response({"access_token": unsecured_jwt(3600), "expires_in": 3600})
+
+    app = web.Application()
+    app.router.add_post("/token", grant)
+    async with LoopbackServer(app) as server:
+        server.forms = []
+        yield server
+
+
+@pytest.fixture
+def settings_for(broker, token_server, tmp_path):
+    def settings_for(way, *, is_right=True):
+        file, password = tmp_path / "secret", PASSWORD if is_right else "wrong-horse"
+        made = partial(dict, brokers=broker.sasl_address, tls_ca_file=broker.ca_file)
+        if way == "mutual TLS":
+            certificate = (broker.authority if is_right else trustme.CA()).issue_cert("a.example", common_name="tester")
+            certificate.private_key_pem.write_to_path(file)
+            certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert")
+            return made(brokers=broker.mutual_address, tls_cert_file=tmp_path / "cert", tls_key_file=file)
+        if way == "token file":
+            file.write_text(unsecured_jwt(3600 if is_right else -3600))
+            return made(sasl_mechanism="OAUTHBEARER", sasl_token_file=file)
+        if way == "token URL":
+            grant = {"sasl_token_url": str(token_server.make_url("/token")), "sasl_scope": "kafka"}
+            return made(sasl_mechanism="OAUTHBEARER", sasl_username="tester", sasl_password=password, **grant)
+        file.write_text(f"{password}\n")
+        return made(sasl_mechanism=way, sasl_username="tester", sasl_password_file=file)
+
+    return settings_for
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_it_writes_and_reads(way, settings_for, token_server, prefix):
+    async with KafkaLog.of(Settings(**settings_for(way))) as log:
+        await log.create([Topic(prefix, 1, 1, {})])
+        await log.publish([Outgoing(prefix, b"key", b"value")])
+        assert (await latest(log, Place(prefix, 0), b"key")).value == b"value"
+    if way == "token URL":  # One token serves every connection.
+        assert token_server.forms == [{"grant_type": "client_credentials", "scope": "kafka"}]
+
+
+@pytest.mark.parametrize("way", ["PLAIN", "SCRAM-SHA-512", "mutual TLS", "token URL"])
+async def test_wrong_credentials_give_one_line(way, settings_for, processes):
+    variables = {f"CALLYARD_{name.upper()}": str(value) for name, value in settings_for(way, is_right=False).items()}
+    finished = await processes.run("tools", **variables)
+    [line] = finished.err.splitlines()
+    assert finished.status == 1
+    assert "SASL" in line or "TLS" in line
+    assert "wrong-horse" not in line
+
+
+@pytest.mark.xfail(reason="aiokafka takes a rejected token for a login, and `connect` accepts a cluster of no brokers")
+async def test_an_expired_token_is_refused_on_connecting(settings_for):
+    with pytest.raises(CallyardError, match="SASL"):
+        async with KafkaLog.of(Settings(**settings_for("token file", is_right=False))):
+            pass
+
+
+async def test_a_broker_that_another_authority_signed_is_refused(settings_for, tmp_path):
+    trustme.CA().cert_pem.write_to_path(tmp_path / "other")
+    with pytest.raises(CallyardError, match="TLS"):
+        await KafkaLog.of(Settings(**settings_for("PLAIN") | {"tls_ca_file": tmp_path / "other"})).connect()
+
+
+async def test_a_token_file_may_be_replaced(tmp_path):
+    (file := tmp_path / "token").write_text("first")
+    tokens = connection_of(Settings(sasl_mechanism="OAUTHBEARER", sasl_token_file=file))["sasl_oauth_token_provider"]
+    file.unlink()
+    assert await tokens.token() == "first"
+    file.write_text("second")
+    assert await tokens.token() == "second"
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        ({"tls_key_file": "key.pem"}, "CALLYARD_TLS_CERT_FILE"),
+        ({"tls_ca_file": "missing.pem"}, "CALLYARD_TLS_"),
+        ({"sasl_username": "tester"}, "CALLYARD_SASL_MECHANISM"),
+        ({"sasl_token_file": "token"}, "CALLYARD_SASL_MECHANISM"),
+        ({"sasl_mechanism": "PLAIN", "sasl_username": "tester"}, "CALLYARD_SASL_PASSWORD"),
+        ({"sasl_mechanism": "OAUTHBEARER"}, "CALLYARD_SASL_TOKEN_FILE"),
+        ({"sasl_mechanism": "OAUTHBEARER", "sasl_token_file": "missing"}, "Cannot read missing"),
+        ({"sasl_mechanism": "OAUTHBEARER", "sasl_token_url": "http://127.0.0.1/"}, "CALLYARD_SASL_USERNAME"),
+    ],
+)
+def test_half_a_setting_is_refused_before_connecting(given, advice):
+    with pytest.raises(CallyardError, match=advice):
+        connection_of(Settings(**given))

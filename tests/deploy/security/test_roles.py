@@ -1,0 +1,199 @@
+"""Every role, over SCRAM and TLS, with the ACLs that the docs list and no other."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+
+import pytest
+from confluent_kafka.admin import AclPermissionType
+
+from callyard import Client, Settings, Toolbox
+from callyard.catalog import register
+from callyard.errors import CallyardError
+from callyard.executor.executor import Executor
+from callyard.log.kafka import KafkaLog
+from callyard.log.layout import create_topics
+from callyard.log.port import Commit, LogError, Outgoing, Place, Topic
+from callyard.log.reading import reading
+from callyard.runtime import Runtime
+from callyard.testing import call
+from callyard.worker import Worker
+from tests.deploy.security.acls import binding, documented
+from tests.deploy.security.broker import PASSWORD
+from tests.rig.waiting import until
+from tests.rig.yard import Yard
+
+SERVED = ("get_weather", "wait", "send_email")
+
+
+class Roles(Yard):
+    """Its own log and client are the administrator's, for looking on."""
+
+    def __init__(self, log, prefix, broker, stack):
+        super().__init__(log, prefix, partitions=2)
+        self._broker, self._stack, self._users = broker, stack, {}
+
+    def credentials(self, role):
+        return {
+            "brokers": self._broker.sasl_address,
+            "topic_prefix": self.topics.prefix,
+            "tls_ca_file": self._broker.ca_file,
+            "sasl_mechanism": "SCRAM-SHA-512",
+            "sasl_username": role,
+            "sasl_password": PASSWORD,
+        }
+
+    def variables(self, role):
+        return {f"CALLYARD_{name.upper()}": str(value) for name, value in self.credentials(role).items()}
+
+    async def connect(self, role, **settings):
+        return await self._stack.enter_async_context(Client(Settings(**self.credentials(role), **settings)))
+
+    async def user(self, role):
+        """A connection that is made once."""
+        if role not in self._users:
+            self._users[role] = await self.connect(role)
+        return self._users[role]
+
+    async def deploy(self, **settings):
+        deploy = await self.connect("deploy", **settings)
+        await create_topics(deploy.log, deploy.settings, self.partitions)
+        await register(deploy.log, deploy.settings, [tool.entry for tool in self.tools.toolbox.tools.values()])
+
+    async def start_worker(self):
+        worker = await self.connect("worker")
+        return await self._start(Worker(Runtime(worker.log, worker.settings), self.model))
+
+    async def start_executor(self):
+        executor, toolbox = await self.connect("executor"), Toolbox()
+        toolbox.tools = {name: self.tools.toolbox.tools[name] for name in SERVED}
+        return await self._start(Executor(Runtime(executor.log, executor.settings), toolbox, registers=False))
+
+    async def submit(self, *turns, **fields):
+        """With no key and always to one partition, so that some requests have to be forwarded."""
+        request, client = self.request(*turns, **fields), await self.user("client")
+        await client.log.publish([Outgoing(self.topics.requests, None, json.dumps(request).encode(), partition=0)])
+        return request["request_id"]
+
+
+@pytest.fixture
+async def roles(broker, prefix):
+    broker.add_acls(documented(prefix, SERVED))
+    async with KafkaLog({"bootstrap_servers": broker.admin_address}) as log, AsyncExitStack() as stack:
+        roles = Roles(log, prefix, broker, stack)
+        await roles.deploy()
+        async with roles:
+            yield roles
+
+
+async def test_a_conversation_passes_through_every_role(roles, processes):
+    await roles.deploy(retention_hours=48)
+    await roles.start_worker()
+    await roles.start_executor()
+    client, approver = await roles.user("client"), await roles.user("approver")
+    request = roles.request(call("get_weather", city="Oslo"), call("send_email", to="ops@example.com"))
+    asking = asyncio.create_task(client.ask(**request, timeout=90))
+    parked = [await roles.submit(call("send_email", to=f"{n}@example.com")) for n in range(4)]
+    await roles.publish("requests", b"not JSON")
+    await roles.publish("tools.get_weather", b"not JSON")
+    waiting = await roles.first("approvals", request_id=request["request_id"])
+
+    operator = roles.variables("operator")
+    commands = (["ls"], ["approvals"], ["show", request["request_id"]], ["tools"])
+    ls, approvals, show, tools = await asyncio.gather(*(processes.ok(*words, **operator) for words in commands))
+    assert "approval of send_email" in ls
+    assert waiting["tool_call_id"] in approvals
+    assert "rain in Oslo" in show
+    assert "get_weather" in tools
+
+    async def both_are_dead_letters():
+        return len(await roles.records("dead-letters")) == 2
+
+    await until(both_are_dead_letters)
+    assert roles.topics.tool("get_weather") in await processes.ok("dead-letters", **operator)
+    for id in parked:
+        await (await roles.user("operator")).cancel(id)
+        assert (await client.result(id, timeout=30)).status == "cancelled"
+    assert await roles.records("forwarded")
+
+    await read_one(approver, Place(roles.topics.approvals, 0))
+    await approver.approve(waiting["request_id"], waiting["tool_call_id"], by="ops")
+    assert (await asking).content == "sent to ops@example.com"
+
+
+async def test_an_executor_hands_over_a_running_call(roles):
+    await roles.start_worker()
+    first = await roles.start_executor()
+    id = await roles.submit(call("wait", gate="slow"))
+    await until(lambda: roles.tools.runs["slow"])
+    stopping = asyncio.create_task(roles.stop(first))
+    await roles.start_executor()
+    await roles.settled()
+
+    topic, executor = roles.topics.tool("wait"), await roles.connect("executor")
+    assert await until(lambda: executor.log.committed(f"{topic}.handover-0", [Place(topic, 0), Place(topic, 1)]))
+    roles.tools.gates["slow"].set()
+    await stopping
+    assert (await roles.result(id)).content == "slow"
+
+    async def is_settled():
+        places = await roles.log.ends([Place(topic, 0), Place(topic, 1)])
+        return sum(c.offset for c in (await roles.log.committed(topic, places)).values()) == sum(places.values())
+
+    await until(is_settled)
+    assert roles.tools.runs["slow"] == 1
+
+
+async def read_one(client, place):
+    """Fetch from a partition. It raises if the user may not."""
+    async with reading(client.log, {place: 0}) as reader:
+        await until(lambda: reader.poll(1))
+
+
+async def test_no_role_reaches_beyond_its_own(roles):
+    prefix = roles.topics.prefix
+    unreadable = {
+        "executor": ("tools.blob", "journal", "requests", "tool-results", "approvals"),
+        "client": ("approvals", "journal", "requests"),
+        "approver": ("journal",),
+    }
+    unwritable = {
+        "executor": ("catalog", "tools.get_weather", "handoffs", "commands"),
+        "client": ("tools.get_weather", "tool-results", "commands"),
+        "worker": ("catalog",),
+    }
+
+    async def refused(attempt):
+        with pytest.raises(LogError, match=r"does not let this user|forbidden"):
+            await attempt
+
+    for role in unreadable | unwritable:
+        user = await roles.connect(role)
+        await asyncio.gather(*(refused(read_one(user, Place(f"{prefix}.{n}", 0))) for n in unreadable.get(role, ())))
+        for name in unwritable.get(role, ()):
+            await refused(user.log.publish([Outgoing(f"{prefix}.{name}", b"key", b"{}")]))
+        await refused(user.log.create([Topic(f"{prefix}.tools.new", 1, 1, {})]))
+
+    executor, own = await roles.connect("executor"), Place(roles.topics.tool("wait"), 0)
+    await refused(executor.log.commit(roles.topics.tool("blob"), {own: Commit(0)}))
+    with pytest.raises(CallyardError):
+        await Executor(Runtime(executor.log, executor.settings), roles.tools.toolbox, registers=True).start()
+
+
+async def test_a_denied_tool_fails_only_its_own_conversation(roles, broker):
+    broker.add_acls([binding("worker", "topic", roles.topics.tool("blob"), "Write", AclPermissionType.DENY)])
+    denied = await roles.submit(call("blob", size=1))
+    others = [await roles.submit(call("get_weather", city=f"city {n}")) for n in range(4)]
+    await roles.start_executor()
+    await roles.start_worker()
+    assert (await roles.result(denied)).error.code == "undeliverable"
+    assert [(await roles.result(id)).content for id in others] == [f"rain in city {n}" for n in range(4)]
+
+
+async def test_a_worker_that_cannot_commit_is_alive_and_not_ready(roles, broker):
+    worker = await roles.start_worker()
+    await roles.settled()
+    broker.add_acls([binding("worker", "topic", roles.topics.journal, "Write", AclPermissionType.DENY)])
+    await roles.submit("hello")
+    assert "unable to commit" in await until(worker.why_not_ready)
+    assert worker.tasks.are_healthy
