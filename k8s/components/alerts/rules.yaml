@@ -1,0 +1,57 @@
+# docs/operating.md says what to do about each.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: callyard
+spec:
+  groups:
+    - name: callyard
+      rules:
+        - alert: CallyardNoWorker
+          expr: absent(callyard_ready{role="worker"} == 1)
+          for: 2m
+          labels: {severity: critical}
+          annotations: {summary: "No worker is ready, so requests wait in Kafka."}
+        - alert: CallyardNotReady
+          expr: callyard_ready == 0
+          for: 15m # Longer than a drain.
+          labels: {severity: warning}
+          annotations: {summary: "{{ $labels.pod }} is not ready. Its /readyz says why."}
+        - alert: CallyardCannotWrite
+          expr: sum by (kind) (rate(callyard_faults_total{kind=~".+_failed"}[2m])) > 0
+          for: 5m
+          labels: {severity: critical}
+          annotations: {summary: "Kafka keeps refusing or missing work: {{ $labels.kind }}."}
+        - alert: CallyardFaults
+          expr: sum by (kind) (increase(callyard_faults_total{kind=~"bug|dead_letter|undeliverable"}[15m])) > 0
+          labels: {severity: warning}
+          annotations: {summary: "A record or a conversation met a fault: {{ $labels.kind }}."}
+        - alert: CallyardBacklog
+          expr: sum by (topic) (callyard_lag) > 1000
+          for: 10m
+          labels: {severity: warning}
+          annotations: {summary: "{{ $labels.topic }} has a backlog."}
+        - alert: CallyardConversationsFailing
+          expr: sum(rate(callyard_results_total{status="failed"}[5m])) / sum(rate(callyard_results_total[5m])) > 0.05
+          for: 10m
+          labels: {severity: warning}
+          annotations: {summary: "More than 5% of conversations fail."}
+        - alert: CallyardModelRetrying
+          expr: >-
+            sum(rate(callyard_model_retries_total[5m]))
+            > 0.25 * (sum(rate(callyard_model_seconds_count[5m])) or vector(0))
+          for: 10m
+          labels: {severity: warning}
+          annotations: {summary: "More than one model call in five is retried."}
+        - alert: CallyardToolFailing
+          expr: >-
+            sum by (tool) (rate(callyard_call_seconds_count{outcome="error"}[10m]))
+            / sum by (tool) (rate(callyard_call_seconds_count[10m])) > 0.5
+          for: 10m
+          labels: {severity: warning}
+          annotations: {summary: "Most calls to {{ $labels.tool }} fail or get no answer."}
+        - alert: CallyardSlowCommits
+          expr: histogram_quantile(0.99, sum by (le) (rate(callyard_commit_seconds_bucket[5m]))) > 1
+          for: 10m
+          labels: {severity: warning}
+          annotations: {summary: "Commits take more than a second, and every round waits for one."}

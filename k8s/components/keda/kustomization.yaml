@@ -1,0 +1,11 @@
+# Needs KEDA in the cluster.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+  - scaled-objects.yaml
+patches:
+  - target: # Otherwise each apply would undo the scaling.
+      kind: Deployment
+      name: callyard-(worker|clock)
+    patch: |
+      - {op: remove, path: /spec/replicas}

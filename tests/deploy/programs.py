@@ -1,0 +1,19 @@
+"""The outside programs that `.ci/install-tools` provides."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.rig.processes import ROOT
+
+
+def run(program, *arguments):
+    """Its standard output. A missing program skips the test, except in CI."""
+    path = shutil.which(program, path=ROOT / ".ci/tools/bin") or shutil.which(program)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"NOT TESTED WITHOUT {program}: run .ci/install-tools.")
+    done = subprocess.run([path, *arguments], capture_output=True, text=True, timeout=60, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
