@@ -11,7 +11,10 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from callyard.client.client import Client, Messages
 from callyard.correlator.policy import ModelProfile
@@ -36,7 +39,7 @@ Turn = Said | Callable[[list[str]], Said | Awaitable[Said]]
 
 
 def call(name: str, /, **arguments: Any) -> Call:
-    return Call(name, to_text(arguments))
+    return Call(name, to_text(to_jsonable_python(arguments)))
 
 
 class ScriptedModel:
@@ -45,17 +48,23 @@ class ScriptedModel:
     def __init__(self, *turns: Turn) -> None:
         self.profiles = {"scripted": ModelProfile()}
         self.prompts: list[Prompt] = []
+        self.raised: Exception | None = None
+        """The first exception from a turn, such as a failed assertion. `running` raises it at its end."""
         self._turns = turns
 
     async def ask(self, prompt: Prompt, progress: Progress) -> Reply | Failure:
         progress.sending()
-        self.prompts.append(prompt := Prompt(prompt.model, list(prompt.messages), prompt.tools, prompt.choice))
+        self.prompts.append(prompt := replace(prompt, messages=list(prompt.messages)))
         replies = [index for index, message in enumerate(prompt.messages) if message.origin == "scripted"]
         results = [m.text for m in prompt.messages[replies[-1] :] if m.role == "tool"] if replies else []
         turn = self._turns[len(replies)] if len(replies) < len(self._turns) else "\n".join(results)
-        said = turn(results) if callable(turn) else turn
-        if inspect.isawaitable(said):
-            said = await said
+        try:
+            said = turn(results) if callable(turn) else turn
+            if inspect.isawaitable(said):
+                said = await said
+        except Exception as error:
+            self.raised = self.raised or error
+            raise
         message = Message("assistant", origin="scripted")
         if isinstance(said, str):
             message.parts = (said,)
@@ -78,11 +87,12 @@ async def running(tools: Toolbox, model: Models, *, log: Log | None = None, **se
             await service.start()
             stack.push_async_callback(service.stop)
         yield await stack.enter_async_context(Client(runtime.settings, log=runtime.log))
+    if isinstance(model, ScriptedModel) and model.raised:
+        raise model.raised
 
 
-def ask(tools: Toolbox, *turns: Turn, messages: Messages = "Go.", approve: bool = True, **fields: Any) -> Result:
+def ask(tools: Toolbox, /, *turns: Turn, messages: Messages = "Go.", approve: bool = True, **fields: Any) -> Result:
     """One scripted conversation that may use every tool, for tests that are not async. `fields` are the request's."""
-
     fields.setdefault("tools", list(tools.tools))
 
     async def converse() -> Result:

@@ -1,8 +1,8 @@
 """`Toolbox`: Python functions as tools."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
@@ -57,12 +57,15 @@ class Toolbox:
         """Serve a function, async or plain. Its hints become the schema, and its docstring the description."""
 
         def register(function: F) -> F:
-            wrapped = Function(function)
+            wrapped = Function(function, options.get("name"))
+            for parameter, resource in wrapped.given.items():
+                if resource and resource not in self._resources:
+                    raise CallyardError(f"Tool {wrapped.name}: {parameter} is a resource of another toolbox.")
             found = {"name": wrapped.name, "description": wrapped.description, "parameters": wrapped.schema}
             self.add(wrapped.run, **(found | options))
             return function
 
-        return register(function) if function else register
+        return register if function is None else register(function)
 
     def add(self, run: Run, **fields: Any) -> None:
         """Serve a tool that brings its own schema, in `parameters`. `run` gets the whole call."""
@@ -82,10 +85,15 @@ class Toolbox:
             entry.call_deadline_seconds = max(entry.call_deadline_seconds, needed)
         self.tools[entry.name] = ServedTool(entry, run)
 
-    def resource(self, opener: Callable[[], AsyncIterator[Any] | Iterator[Any]]) -> Resource:
-        """Share what a generator yields, such as a pool. A tool takes it as `Annotated[Pool, the_resource]`."""
-        wrap: Any = asynccontextmanager if inspect.isasyncgenfunction(opener) else contextmanager
-        self._resources.append(resource := Resource(wrap(opener)))
+    def resource(self, opener: Callable[[], Any]) -> Resource:
+        """Share what a generator yields, or a context manager gives. A tool takes it as `Annotated[Pool, pool]`."""
+        if inspect.iscoroutinefunction(opener):
+            raise CallyardError("A resource must be closed at the end: yield it, in place of returning it.")
+        if inspect.isasyncgenfunction(opener):
+            opener = asynccontextmanager(opener)
+        elif inspect.isgeneratorfunction(opener):
+            opener = contextmanager(opener)
+        self._resources.append(resource := Resource(opener))
         return resource
 
     @asynccontextmanager
@@ -93,10 +101,12 @@ class Toolbox:
         async with AsyncExitStack() as stack:
             for resource in self._resources:
                 manager = resource.open()
-                if isinstance(manager, AbstractAsyncContextManager):
+                if hasattr(manager, "__aenter__"):
                     resource.value = await stack.enter_async_context(manager)
-                else:
+                elif hasattr(manager, "__enter__"):
                     resource.value = stack.enter_context(manager)
+                else:
+                    raise CallyardError(f"A resource returned a {type(manager).__name__}: yield it instead.")
             yield
 
     def mount(
