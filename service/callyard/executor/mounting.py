@@ -1,6 +1,7 @@
 """An executor inside a FastStream app of the user's own."""
 
 import asyncio
+import signal
 from contextlib import AsyncExitStack
 
 import structlog
@@ -29,13 +30,18 @@ def mount(toolbox: Toolbox, app: FastStream | AsgiFastStream, settings: Settings
             await executor.tasks.watch()
         except Exception as error:
             structlog.get_logger().error("executor failed", exc_info=error)
-            app.exit()
+            if isinstance(app, AsgiFastStream):  # Its `exit` does nothing under a server that the user started.
+                signal.raise_signal(signal.SIGTERM)
+            else:
+                app.exit()
 
     @app.after_startup
     async def start_executor() -> None:
-        log = await running.enter_async_context(KafkaLog(connection_of_broker(broker)))
-        executor = Executor(Runtime(log, settings or Settings.load()), toolbox, registers=register)
-        await executor.start()
+        async with AsyncExitStack() as starting:  # An app that fails to start runs no shutdown hook.
+            log = await starting.enter_async_context(KafkaLog(connection_of_broker(broker)))
+            executor = Executor(Runtime(log, settings or Settings.load()), toolbox, registers=register)
+            await executor.start()
+            running.push_async_exit(starting.pop_all())
         running.push_async_callback(executor.stop)
         running.push_async_callback(stop, asyncio.create_task(exit_on_failure(executor)))
 
