@@ -7,7 +7,8 @@
     deployment     Callyard on a rig, serving the toolbox in `tools`
     systems        each system on a rig; `installs` fetches the peers
     drivers        for each system, the program that defines its `ask`
-    comparison     the measurements that every system goes through; `report` prints them
+    comparison     the measurements that every system goes through; `report` prints them, and `chart` draws them
+    profile        Callyard alone, through each interface and at each scale
 
 The peers run in environments of their own, so this file, `script` and `load` import only the standard library.
 """

@@ -12,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from benchmarks.chart import throughput_chart
 from benchmarks.comparison import measure
 from benchmarks.report import report
 from benchmarks.systems import SYSTEMS
@@ -21,6 +22,7 @@ def main(
     systems: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SYSTEMS)}. Default: all.")] = None,
     seconds: Annotated[float, typer.Option(min=1, max=300, help="Length of the throughput and latency phases.")] = 15,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also save the figures in this file.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Also draw the throughputs in this SVG file.")] = None,
 ) -> None:
     """Measure Callyard and its peers side by side. Exits with 1 if any answer was wrong or missing.
 
@@ -34,6 +36,8 @@ def main(
     results = {name: measure(SYSTEMS[name], seconds, partial(_announce, name)) for name in systems or SYSTEMS}
 
     print(report(results))
+    if chart:
+        chart.write_text(throughput_chart(list(results.values())))
     if json_file:
         machine = {"platform": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version()}
         figures = {name: asdict(result) for name, result in results.items()}

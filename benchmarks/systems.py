@@ -2,7 +2,7 @@
 
 Servers are tuned here, and libraries in `drivers`. Every store gives the same durability as the local Kafka: a write
 reaches the operating system before it is acknowledged, so it survives the death of any process, but nobody waits
-for the disk.
+for the disk. DBOS is also measured with PostgreSQL's default, which does wait.
 """
 
 import os
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from benchmarks.deployment import deploy
@@ -46,7 +47,7 @@ def start_kafka(rig: Rig) -> str:
     return kafka.address
 
 
-def start_postgresql(rig: Rig) -> str:
+def start_postgresql(rig: Rig, fsync: str) -> str:
     data, port = rig.folder / "postgresql", free_port()
     data.mkdir()
     options: dict[str, Any] = {"cwd": data}
@@ -64,7 +65,7 @@ def start_postgresql(rig: Rig) -> str:
         f"--port={port}",
         "--unix_socket_directories=",
         "--shared_buffers=512MB",
-        "--fsync=off",
+        f"--fsync={fsync}",
     ]
     rig.start("PostgreSQL", [programs / "postgres", "-D", data, *settings], stop_with=signal.SIGINT, **options)
     is_ready = [str(programs / "pg_isready"), "--quiet", "--username=postgres", f"--host={LOOPBACK}", f"--port={port}"]
@@ -98,9 +99,9 @@ def _plain(rig: Rig) -> Drive:
     return rig.start_driver("loop", python_with(*OPENAI, UVLOOP), "benchmarks.drivers.plain", _peer_env(rig))
 
 
-def _dbos(rig: Rig) -> Drive:
+def _dbos(rig: Rig, fsync: str) -> Drive:
     python = python_with(DBOS, *OPENAI, UVLOOP)
-    env = _peer_env(rig, DATABASE_URL=start_postgresql(rig))
+    env = _peer_env(rig, DATABASE_URL=start_postgresql(rig, fsync))
     return rig.start_driver("application", python, "benchmarks.drivers.dbos", env)
 
 
@@ -127,7 +128,8 @@ _JVM_WARM_UP_SECONDS = 30
 SYSTEMS = {
     "callyard": System("Callyard on Kafka", _callyard, warm_up_seconds=_JVM_WARM_UP_SECONDS),
     "plain": System("Plain loop on the openai SDK, not durable", _plain, durable=False),
-    "dbos": System("DBOS on PostgreSQL", _dbos),
+    "dbos": System("DBOS on PostgreSQL, fsync off", partial(_dbos, fsync="off")),
+    "dbos-fsync": System("DBOS on PostgreSQL, fsync on", partial(_dbos, fsync="on")),
     "temporal": System("Temporal dev server, local activities", _temporal),
     "calfkit": System("calfkit on Kafka", _calfkit, warm_up_seconds=_JVM_WARM_UP_SECONDS),
 }

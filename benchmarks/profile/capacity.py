@@ -1,4 +1,4 @@
-"""Memory, idleness, more workers, and how long a command takes to start."""
+"""Kafka's own latency, memory, idleness, more workers, and how long a command takes to start."""
 
 import asyncio
 import statistics
@@ -12,6 +12,9 @@ from benchmarks.profile.stage import Row, stage
 from benchmarks.report import number
 from benchmarks.rig import Env, run_to_end
 from benchmarks.script import TOOL_NAME, Question, Script
+from callyard import Client
+from callyard.log.port import Outgoing, Place, Topic
+from callyard.log.reading import reading
 
 HEADINGS = ["Measure", "Figure"]
 IDLE_SECONDS = 10
@@ -21,6 +24,9 @@ async def rows(brokers: str) -> AsyncIterator[Row]:
     async with stage(brokers) as s:
         await s.until_served([TOOL_NAME])
         await s.measure(asker(s.client), Load(64, seconds=2))
+
+        async for row in _bare_hops(s.client):
+            yield row
 
         await asyncio.sleep(1)
         before = s.rig.cpu_seconds()
@@ -50,6 +56,25 @@ async def rows(brokers: str) -> AsyncIterator[Row]:
             rates.append((await s.measure(asker(s.client), load)).outcome.per_second)
     scaling = f"{number(rates[0])} to {number(rates[1])} conversations/s, {number(rates[1] / rates[0], 'x')}"
     yield ["One worker to four, each allowed 16 calls to a 0.25 s model", scaling]
+
+
+async def _bare_hops(client: Client) -> AsyncIterator[Row]:
+    """A conversation makes two hops of each kind, so these are a floor under its latency."""
+    log, topic = client.log, f"{client.settings.topic_prefix}.hops"
+    await log.create([Topic(topic, 3)])
+    records = [Outgoing(topic, None, b"x" * 300, partition=partition) for partition in range(3)]
+    writer = await log.writer(topic)
+    async with reading(log, {Place(topic, partition): 0 for partition in range(3)}) as reader:
+        for title, send in (("publish", log.publish), ("transaction", writer.commit)):
+            seconds = []
+            for _ in range(1500):
+                began_at, seen = time.perf_counter(), 0
+                await send(records)
+                while seen < len(records):
+                    seen += sum(len(batch.records) for batch in await reader.poll(1))
+                seconds.append(time.perf_counter() - began_at)
+            yield [f"A bare {title}, until a reader sees it", number(statistics.median(seconds) * 1000, " ms")]
+    await writer.close()
 
 
 def _duration(arguments: list[str], env: Env) -> str:
