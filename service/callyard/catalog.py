@@ -72,16 +72,21 @@ def read_entries(path: str) -> list[CatalogEntry]:
         bodies = written if isinstance(written, list) else [written]
         if not all(isinstance(body, dict) for body in bodies):
             raise BadRecord("an entry must be a JSON object")
-        return [Listing(CatalogEntry.of(body)).entry for body in bodies]
+        return [CatalogEntry.of(body) for body in bodies]
     except OSError as error:
         raise CallyardError(f"Cannot read {path} ({error.strerror}): check the path.") from None
-    except (BadJson, BadRecord, BadSchema) as error:
+    except (BadJson, BadRecord) as error:
         raise CallyardError(f"{path}: {error}.") from None
 
 
 async def register(log: Log, settings: Settings, entries: Iterable[CatalogEntry]) -> dict[str, str]:
     """Create the tools' topics, then list the tools. Returns what became of each."""
     entries = list(entries)
+    for entry in entries:
+        try:
+            Listing(entry)
+        except BadSchema as error:
+            raise CallyardError(f"Tool {entry.name}: parameters: {error}.") from None
     await create_tool_topics(log, settings, [entry.name for entry in entries])
     listings = await read_catalog(log, settings)
     outcomes = {entry.name: _outcome(entry, listings.get(entry.name)) for entry in entries}

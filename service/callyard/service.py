@@ -49,7 +49,6 @@ async def serve(role: str, settings: Settings, build: Callable[[Runtime], Sequen
     runtime = Runtime(log, settings, Observer(metrics, traces, debug=settings.log_level == "DEBUG"))
     application = _Application(runtime, build(runtime), metrics)
     app = AsgiFastStream(asgi_routes=application.routes(), logger=None, lifespan=application.lifespan)
-    # Before the start, because a container's first process never gets a signal that it does not handle.
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, application.on_signal, number)
     try:

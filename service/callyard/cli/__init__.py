@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that the others start quickly."""
 
 import os
+import signal
 import sys
 import threading
 
@@ -11,6 +12,8 @@ from callyard.errors import CallyardError
 
 
 def main() -> None:
+    # A container's first process never gets a signal that it does not handle.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
     except (CallyardError, TimeoutError) as error:

@@ -4,6 +4,7 @@ jiter reads, because it keeps integers of any size and can refuse a repeated key
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -55,12 +56,18 @@ def load_object(data: bytes | None, *, strict: bool = True, exact: bool = False)
     return value
 
 
-def dumps(value: Any, *, sort_keys: bool = False) -> bytes:
+def _exact_decimal(value: object) -> Verbatim:
+    if isinstance(value, jiter.LosslessFloat):
+        return Verbatim(bytes(value))
+    raise TypeError
+
+
+def dumps(value: Any, *, sort_keys: bool = False, default: Callable[[Any], Any] = _exact_decimal) -> bytes:
     option = orjson.OPT_SORT_KEYS if sort_keys else 0
     try:
-        return orjson.dumps(value, _exact_decimal, option)
+        return orjson.dumps(value, default, option)
     except orjson.JSONEncodeError:
-        return orjson.dumps(writable(value), _exact_decimal, option)
+        return orjson.dumps(writable(value), default, option)
 
 
 def to_text(value: Any) -> str:
@@ -75,18 +82,12 @@ def writable(value: Any) -> Any:
         case int() if value.bit_length() > 63:
             return Verbatim(str(value))
         case dict():
-            return {writable(key): writable(item) for key, item in value.items()}
+            return {writable(str(key)): writable(item) for key, item in value.items()}
         case list() | tuple():
             return [writable(item) for item in value]
         case _ if is_dataclass(value):
             return {field.name: writable(getattr(value, field.name)) for field in fields(value)}
     return value
-
-
-def _exact_decimal(value: object) -> Verbatim:
-    if isinstance(value, jiter.LosslessFloat):
-        return Verbatim(bytes(value))
-    raise TypeError
 
 
 def clip(text: str, length: int) -> str:

@@ -1,9 +1,8 @@
 """`catalog`, `tools.<name>`, `tool-results` and `approvals`: all that concerns a tool."""
 
-from datetime import datetime
 from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from callyard.records.base import Id, Seconds, Shape, ToolName, read_object
 from callyard.records.jsontext import Json
@@ -43,7 +42,7 @@ class ToolCall(Shape):
     at_most_once: bool = False
     """Commit the call's offset before running it."""
     timeout_seconds: float | None = None
-    deadline: datetime | None = None
+    deadline: AwareDatetime | None = None
     """Do not start the call after this time."""
     metadata: Json = {}
 
@@ -51,7 +50,7 @@ class ToolCall(Shape):
 class ApprovalRequest(ToolCall):
     """A call that waits for a person."""
 
-    expires_at: datetime
+    expires_at: AwareDatetime
 
 
 class ToolResult(Shape):

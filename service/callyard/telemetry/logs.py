@@ -2,10 +2,12 @@
 
 import logging
 import sys
+import time
 from typing import Any
 
 import structlog
 
+from callyard.records.base import timestamp
 from callyard.records.jsontext import dumps
 
 
@@ -13,7 +15,7 @@ def configure_logs(level: str) -> None:
     processors: list[Any] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso"),
+        _add_time,
         structlog.processors.format_exc_info,  # Plain tracebacks: richer ones print local variables.
     ]
     factory: Any
@@ -21,7 +23,7 @@ def configure_logs(level: str) -> None:
         processors.append(structlog.dev.ConsoleRenderer(repr_native_str=True))
         factory = structlog.WriteLoggerFactory(sys.stderr)
     else:
-        processors.append(structlog.processors.JSONRenderer(_render))
+        processors.append(_render)
         factory = structlog.BytesLoggerFactory(sys.stderr.buffer)
     structlog.configure(
         processors,
@@ -34,8 +36,13 @@ def configure_logs(level: str) -> None:
     logging.getLogger("aiokafka").setLevel(logging.WARNING if level == "DEBUG" else logging.CRITICAL)
 
 
-def _render(line: dict[str, Any], **_: Any) -> bytes:
-    return dumps({name: v if isinstance(v, str | int | float | None) else repr(v) for name, v in line.items()})
+def _add_time(_: object, __: str, line: dict[str, Any]) -> dict[str, Any]:
+    line["timestamp"] = timestamp(time.time())
+    return line
+
+
+def _render(_: object, __: str, line: dict[str, Any]) -> bytes:
+    return dumps(line, default=repr)
 
 
 class _Relay(logging.Handler):

@@ -86,7 +86,6 @@ async def test_wrong_credentials_give_one_line(way, settings_for, processes):
     assert "wrong-horse" not in line
 
 
-@pytest.mark.xfail(reason="aiokafka takes a rejected token for a login, and `connect` accepts a cluster of no brokers")
 async def test_an_expired_token_is_refused_on_connecting(settings_for):
     with pytest.raises(CallyardError, match="SASL"):
         async with KafkaLog.of(Settings(**settings_for("token file", is_right=False))):

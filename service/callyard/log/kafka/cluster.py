@@ -38,6 +38,8 @@ class Cluster:
         try:
             async with bounded("connect"):
                 await self._admin.start()
+                if not self._client.cluster.brokers():  # What a refused OAuth token looks like.
+                    raise ConnectionRefusedError
         except LogError:
             await self.close()
             addresses = self._addresses if isinstance(self._addresses, str) else ",".join(self._addresses)
