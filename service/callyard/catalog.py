@@ -1,6 +1,8 @@
 """The catalog topic: listing tools in it, and keeping a copy of it up to date."""
 
+import asyncio
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,12 +12,14 @@ from callyard.correlator.offer import Broken, Listing
 from callyard.correlator.schema import BadSchema
 from callyard.errors import CallyardError
 from callyard.log.layout import create_tool_topics
-from callyard.log.port import Batch, Log, Outgoing, Place, Record
-from callyard.log.reading import follow, places_of, scan
+from callyard.log.port import Log, LogError, Outgoing, Place, Record
+from callyard.log.reading import places_of, reading, scan
 from callyard.records.base import BadRecord
 from callyard.records.jsontext import BadJson, dumps, loads
 from callyard.records.tools import CatalogEntry
 from callyard.settings import Settings
+
+_AFRESH_SECONDS = 10
 
 logger = structlog.get_logger()
 
@@ -27,35 +31,60 @@ class CatalogCopy:
         self._place = Place(settings.topics.catalog, 0)
         self._position = 0
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, *, afresh: bool = False) -> None:
         """Afterwards the copy holds everything that was listed before the call."""
-        async for record in scan(self._log, await self._log.ends([self._place]), {self._place: self._position}):
-            self._take(record)
+        ends = await self._log.ends([self._place])
+        afresh |= ends[self._place] < self._position
+        records = [record async for record in scan(self._log, ends, {self._place: 0 if afresh else self._position})]
+        if afresh:
+            self.listings.clear()
+            self._position = 0
+        self._take(records)
 
     async def follow(self) -> NoReturn:
-        async def take(batches: list[Batch]) -> None:
-            for record in batches[0].records:
-                self._take(record)
+        """A topic that has been made again reuses its offsets, so now and then the whole of it is read anew."""
+        while True:
+            try:
+                await self._follow_for_a_while()
+                await self.catch_up(afresh=True)
+            except LogError as error:
+                logger.warning("cannot read the catalog; trying again", cause=str(error))
+                await asyncio.sleep(1)
 
-        await follow(self._log, lambda: {self._place: self._position}, take)
+    async def _follow_for_a_while(self) -> None:
+        clock, position = asyncio.get_running_loop().time, self._position
+        end_at = clock() + _AFRESH_SECONDS
+        async with reading(self._log, {self._place: position}) as reader:
+            while (seconds := end_at - clock()) > 0.01:
+                for _, records, next_offset in await reader.poll(seconds):
+                    if (records[0].offset if records else next_offset) < position:
+                        return
+                    position = next_offset
+                    self._take(records)
 
-    def _take(self, record: Record) -> None:
-        if record.offset < self._position:  # `catch_up` and `follow` may both bring a record.
-            return
-        self._position = record.offset + 1
-        name = (record.key or b"").decode(errors="replace").strip().strip('"')  # A JSON serialiser quotes keys too.
-        if not record.value:
-            self.listings.pop(name, None)
-            return
-        try:
-            entry = CatalogEntry.parse(record.value)
-            if entry.name != name:
-                raise BadRecord("name: differs from the record's key")
-            self.listings[name] = Listing(entry)
-        except (BadRecord, BadSchema) as error:
-            reason = f"parameters: {error}" if isinstance(error, BadSchema) else str(error)
-            logger.warning("broken catalog entry", tool=name, reason=reason)
-            self.listings[name] = Broken(reason)
+    def _take(self, records: Iterable[Record]) -> None:
+        for record in records:
+            if record.offset < self._position:  # `catch_up` and `follow` may both bring a record.
+                continue
+            self._position = record.offset + 1
+            name = (record.key or b"").decode(errors="replace").strip().strip('"')  # JSON serialisers quote keys too.
+            if record.value:
+                self.listings[name] = _listing(name, record.value)
+            else:
+                self.listings.pop(name, None)
+
+
+@lru_cache(maxsize=4096)
+def _listing(name: str, value: bytes) -> Listing | Broken:
+    try:
+        entry = CatalogEntry.parse(value)
+        if entry.name != name:
+            raise BadRecord("name: differs from the record's key")
+        return Listing(entry)
+    except (BadRecord, BadSchema) as error:
+        reason = f"parameters: {error}" if isinstance(error, BadSchema) else str(error)
+        logger.warning("broken catalog entry", tool=name, reason=reason)
+        return Broken(reason)
 
 
 async def read_catalog(log: Log, settings: Settings) -> dict[str, Listing | Broken]:

@@ -137,7 +137,7 @@ async def test_dead_letters_are_listed_inspected_and_redriven(deployed):
 
 
 async def test_a_cancelled_request_fails_the_command_and_a_stuck_thread_does_not_block_shutdown(deployed):
-    await deployed.ok("cancel", "r-2")
+    assert "No such request has arrived" in await deployed.ok("cancel", "r-2")
     cancelled, stuck = await asyncio.gather(
         deployed.run(
             "ask",

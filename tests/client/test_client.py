@@ -20,6 +20,9 @@ async def test_asking_again_gives_the_same_answer_and_never_another_requests(yar
     assert await yard.client.ask("Hi", metadata={"n": 1.5}, request_id="mine") == first
     with pytest.raises(RequestConflict):
         await yard.client.ask("Something else", request_id="mine")
+    assert [step async for step in yard.client.stream("Hi", request_id="mine", metadata={"n": 1.5})][-1] == first
+    with pytest.raises(RequestConflict):
+        await yard.client.result(await yard.client.submit("Something else", request_id="mine"))
 
 
 @in_memory
@@ -37,6 +40,7 @@ async def test_a_conflict_is_raised_while_the_other_request_is_still_open(yard):
         ({"timeout": 0.01}, TimeoutError, "No result for"),
         ({"request_id": " "}, CallyardError, "request_id"),
         ({"reply_to": "elsewhere"}, CallyardError, "reply_to"),
+        ({"reply_to": 5}, CallyardError, "reply_to"),
         ({"metadata": {"big": "x" * 1_000_000}}, CallyardError, "the limit is 1,000,000"),
     ],
 )

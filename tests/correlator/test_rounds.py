@@ -44,6 +44,7 @@ def test_duplicate_late_and_stray_results_change_nothing(bench):
         (call("any", '{"n": NaN}'), "not valid"),
         (call("any", '{"a":' * 101 + "1" + "}" * 101), "100 levels"),
         (call("any", {"text": "x" * 1_000_000}), "1,000,011 bytes"),
+        (call("any", '{"n": 1e999}'), "out of range"),
         (call("weather", {"city": 7}), 'city: 7 is not of type "string"'),
         (call("weather"), '"city" is a required property'),
         (call("pay"), "no tool named 'pay'. Available tools: weather, any"),
@@ -64,6 +65,21 @@ def test_a_fault_in_an_optional_field_says_what_each_alternative_wanted(bench):
     bench.start()
     bench.reply(call("any", {"unit": "K"}))
     assert 'unit: "K" is not one of "c" or "f", or unit: "K" is not of type "null"' in bench.told[0]
+
+
+@pytest.mark.parametrize(("depth", "told"), [(1, '"x" is not of type "integer"'), (40, "a nested part does not fit")])
+def test_a_fault_deep_in_a_recursive_union_is_reported_in_bounded_time(bench, depth, told):
+    def node(op):
+        return {"type": "object", "properties": {"kind": {"const": op}, "of": {"$ref": "#/$defs/filter"}}}
+
+    union = {"anyOf": [{"type": "integer"}, node("and"), node("or"), node("not")]}
+    bench.catalog["any"] = listing("any", parameters={"$defs": {"filter": union}, "$ref": "#/$defs/filter"})
+    arguments = "x"
+    for _ in range(depth):
+        arguments = {"kind": "not", "of": arguments}
+    bench.start()
+    bench.reply(call("any", arguments))
+    assert told in bench.told[0]
 
 
 def test_an_inline_definition_is_what_the_model_reads_and_both_schemas_apply(bench):
@@ -122,6 +138,11 @@ def test_the_last_round_can_have_its_tools_switched_off(bench):
     bench.answer(bench.calls[0])
     bench.reply("My best guess.")
     assert ([prompt.choice for prompt in bench.prompts], bench.result["status"]) == (["auto", "none"], "completed")
+
+
+def test_inline_definitions_count_towards_a_conversations_size(bench):
+    bench.start(tools=[{"name": "any", "description": "x" * 500_000}])
+    assert bench.correlator.size_bytes > 500_000
 
 
 def test_a_history_past_its_limit_fails_without_another_round():

@@ -8,10 +8,12 @@ from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer, conn, e
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.protocol.commit import OffsetFetchResponse_v3
+from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from aiokafka.structs import TopicPartition
 
-from callyard.log.kafka import workarounds
-from callyard.log.port import Topic
+from callyard.log.kafka import header_names, workarounds
+from callyard.log.port import Place, Topic
+from callyard.log.reading import scan
 from tests.rig.waiting import until
 from tests.rig.yard import on_kafka
 
@@ -63,6 +65,32 @@ async def test_a_cancelled_start_leaks_no_connection(brokers, monkeypatch):
 
     assert await is_left_open(workarounds.original_bootstrap)
     assert not await is_left_open(AIOKafkaClient.bootstrap)
+
+
+class Latin1(str):
+    def encode(self, *_):
+        return super().encode("latin-1")
+
+
+@on_kafka
+@pytest.mark.parametrize("codec", [0, 1], ids=["plain", "gzip"])
+async def test_a_header_name_that_is_not_utf_8_stops_nothing(log, brokers, prefix, codec, monkeypatch):
+    await log.create([Topic(prefix, 1)])
+    async with AIOKafkaProducer(bootstrap_servers=brokers) as producer:
+        for names in (["fine"], ["fine", Latin1("café"), "fine"], ["fine"]):
+            batch = producer.create_batch()
+            batch._builder = _DefaultRecordBatchBuilderPy(2, codec, 0, -1, -1, -1, 2**20)
+            for name in names:
+                batch.append(timestamp=None, key=None, value=b"value" * 100, headers=[(name, b"v")])
+            await (await producer.send_batch(batch, prefix, partition=0))
+
+    async def read_names():
+        return [record.headers[0][0] async for record in scan(log, {Place(prefix, 0): 5})]
+
+    assert await read_names() == ["fine", "fine", "caf\ufffd", "fine", "fine"]
+    monkeypatch.setattr(PartitionRecords, "_unpack_records", header_names.original_unpack_records)
+    with pytest.raises(UnicodeDecodeError):
+        await read_names()
 
 
 def test_transactions_in_a_row_would_wait_20_ms():

@@ -8,7 +8,9 @@ import pytest
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions
 
 from callyard import CallyardError
+from callyard.log.layout import create_tool_topics, create_topics
 from callyard.log.port import Place, Topic, partition_of
+from callyard.log.reading import places_of
 from callyard.testing import call
 from callyard.worker.transactions import Transactions
 from tests.rig.waiting import until
@@ -163,6 +165,40 @@ async def test_a_deleted_topic_fails_only_the_conversation_that_needs_it(yard, a
     others = [await yard.submit(call("get_weather", city="Oslo")) for _ in range(6)]
     assert {(await yard.result(id)).error.code for id in [homeless, *unlucky]} == {"undeliverable"}
     assert [((await yard.result(id)).content, len(yard.prompts(id))) for id in others] == [("rain in Oslo", 2)] * 6
+
+
+@on_kafka
+async def test_topics_that_are_made_again_are_read_from_their_start(yard, admin):
+    worker, topics = yard.services[1], yard.topics
+    for _ in range(3):
+        await yard.ask(call("get_weather", city="Before"))
+    await yard.stop(worker)
+    lost = [topics.requests, topics.tool("get_weather")]
+    await admin.delete_topics(lost)
+    await until(lambda: _are_gone(yard, lost))
+    await create_topics(yard.log, yard.settings)
+    await create_tool_topics(yard.log, yard.settings, ["get_weather"])
+    places = await places_of(yard.log, lost[1])
+    await until(lambda: [yard.services[0].positions().get(place) for place in places] == [0] * len(places))
+    ids = [await yard.submit(call("get_weather", city="After")) for _ in range(5)]
+    await yard.start_worker()
+    assert [(await yard.result(id)).content for id in ids] == ["rain in After"] * 5
+
+
+@on_kafka
+async def test_a_catalog_that_is_made_again_replaces_the_old_one(yard, admin):
+    await yard.ask("warm")
+    await admin.delete_topics([yard.topics.catalog])
+    await until(lambda: _are_gone(yard, [yard.topics.catalog]))
+    await create_topics(yard.log, yard.settings)
+    await yard.list_tool("get_weather", requires_approval=True)
+    await yard.list_tool("fresh")
+    await yard.submit(call("get_weather", city="Gated"), tools=["get_weather", "fresh"])
+    assert (await yard.first("approvals"))["name"] == "get_weather"
+
+
+async def _are_gone(yard, topics):
+    return not await yard.log.partition_counts(topics)
 
 
 async def test_topics_that_are_too_small_cost_only_what_does_not_fit(empty_yard):

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that the others start quickly."""
 
+import io
 import os
 import signal
 import sys
@@ -14,8 +15,10 @@ from callyard.errors import CallyardError
 def main() -> None:
     # A container's first process never gets a signal that it does not handle.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        app([os.fsencode(argument).decode(errors="replace") for argument in sys.argv[1:]], prog_name="callyard")
     except (CallyardError, TimeoutError) as error:
         print(f"callyard: {one_line(str(error))}", file=sys.stderr)
         _exit(1)

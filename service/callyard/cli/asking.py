@@ -38,21 +38,21 @@ def ask(
     """Publish a request and print its answer. The exit status is 1 unless it completed."""
     import asyncio
 
-    from callyard.records.base import MAX_RECORD_BYTES
+    from callyard.records.base import MAX_REQUEST_BYTES
 
-    fields = _json_object(file.read(4 * MAX_RECORD_BYTES), "--file") if file else {}
+    fields = _json_object(file.read(MAX_REQUEST_BYTES + 1), "--file", MAX_REQUEST_BYTES) if file else {}
     given = {
         "tools": [name for names in tools or () for name in names.replace(",", " ").split()],
         "model": model,
         "request_id": id,
-        "metadata": metadata and _json_object(metadata.encode(errors="replace"), "--metadata"),
+        "metadata": metadata and _json_object(metadata.encode(), "--metadata", MAX_REQUEST_BYTES),
     }
     fields |= {name: value for name, value in given.items() if value}
-    messages = fields.pop("messages", None)
-    if question:
-        messages = [*(messages or ()), {"role": "user", "content": question}]
-    if not isinstance(messages, list):
+    messages = fields.pop("messages", None) or []
+    if not isinstance(messages, list) or not (messages or question):
         raise CallyardError("There is nothing to ask: give a question, or a --file with a list of messages.")
+    if question:
+        messages.append({"role": "user", "content": question})
     fields.pop("timeout", None)
 
     async def work(client: "Client") -> None:
@@ -70,11 +70,13 @@ def ask(
     with_client(work)
 
 
-def _json_object(data: bytes, source: str) -> dict[str, Any]:
+def _json_object(data: bytes, source: str, max_bytes: int) -> dict[str, Any]:
     from callyard.records.jsontext import BadJson, load_object
 
+    if len(data) > max_bytes:
+        raise CallyardError(f"{source} is far larger than a request may be.")
     try:
-        return load_object(data)
+        return load_object(data, exact=True)
     except BadJson as error:
         raise CallyardError(f"{source} is {error}.") from None
 
@@ -158,7 +160,8 @@ def deny(
 @app.command()
 def cancel(request_id: RequestId, by: By = None, reason: Reason = None, as_json: AsJson = False) -> None:
     """Stop a conversation, even one that has not arrived yet."""
-    _report(with_client(lambda client: client.cancel(request_id, by=_who(by), reason=reason)), as_json)
+    event = with_client(lambda client: client.cancel(request_id, by=_who(by), reason=reason))
+    _report(event, as_json, "Cancelled." if event.reason == reason else event.reason)
 
 
 def _who(by: str | None) -> str:
@@ -175,8 +178,8 @@ async def _only_call(client: "Client", request_id: str) -> str:
     return waiting[0].tool_call_id
 
 
-def _report(event: "Event", as_json: bool) -> None:
+def _report(event: "Event", as_json: bool, said: str | None = None) -> None:
     if as_json:
         print_json(event)
     else:
-        print(one_line(f"{event.name}: {event.decision}." if event.decision else "Cancelled."))
+        print(one_line(said or f"{event.name}: {event.decision}."))

@@ -2,12 +2,11 @@
 
 import secrets
 import sys
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self
-
-from pydantic_core import to_jsonable_python
 
 from callyard.client import inspection
 from callyard.client.feed import read_results
@@ -19,7 +18,7 @@ from callyard.log.reading import latest, missing_topic, places_of
 from callyard.records.base import MAX_RECORD_BYTES, BadRecord, without_nulls
 from callyard.records.commands import Command
 from callyard.records.events import Event
-from callyard.records.jsontext import Json, dumps, loads
+from callyard.records.jsontext import Json, dumps, loads, writable
 from callyard.records.requests import digest_of, id_of
 from callyard.records.results import Result
 from callyard.settings import Settings
@@ -29,6 +28,7 @@ Messages = str | Sequence[Json]
 
 WAIT_SECONDS = 3600
 _COMMAND_SECONDS = 30
+_MOST_REMEMBERED = 100_000
 _LAST_EVENTS_SECONDS = 2
 
 
@@ -49,6 +49,7 @@ class Client:
         self._topics = self.settings.topics
         self._given_log = log
         self._tails: dict[str, Tail] = {}
+        self._submitted: OrderedDict[str, str] = OrderedDict()  # So that `result` can notice a conflict.
         self.log: Log
 
     async def __aenter__(self) -> Self:
@@ -67,6 +68,10 @@ class Client:
         """Publish a request and return its id. `fields` are the request's: `tools`, `model`, `metadata` and so on."""
         draft = self._draft(messages, fields)
         await self._publish(draft.record)
+        if draft.digest:
+            self._submitted[draft.request_id] = draft.digest
+            if len(self._submitted) > _MOST_REMEMBERED:
+                self._submitted.popitem(last=False)
         return draft.request_id
 
     async def ask(self, /, messages: Messages, *, timeout: float | None = WAIT_SECONDS, **fields: Any) -> Result:
@@ -95,27 +100,36 @@ class Client:
         self, request_id: str, *, timeout: float | None = WAIT_SECONDS, reply_to: str | None = None
     ) -> Result:
         """The result of an earlier request, from any publisher. It waits if the conversation is still open."""
-        topic = reply_to or self._topics.results
+        topic = self._results_topic(reply_to)
         with Inbox(request_id, timeout, await self._tail(topic)) as inbox:
-            return await self._past_result(topic, request_id) or Result.parse((await inbox.next()).value)
+            result = await self._past_result(topic, request_id) or Result.parse((await inbox.next()).value)
+        if self._submitted.get(request_id) not in (None, result.request_digest):
+            raise RequestConflict(request_id)
+        return result
 
     def results(self, group: str | None = None, *, reply_to: str | None = None) -> AsyncGenerator[Result]:
         """Every result, oldest first, for ever. Readers of one `group` share them, and resume where they stopped."""
-        return read_results(self.log, reply_to or self._topics.results, group)
+        return read_results(self.log, self._results_topic(reply_to), group)
 
     def _draft(self, messages: Messages, fields: Json) -> _Draft:
         history = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        body = to_jsonable_python(without_nulls({"messages": history} | fields), inf_nan_mode="constants")
+        body = without_nulls({"messages": history} | fields)
         try:
             chosen_id = id_of(body)
         except BadRecord as error:
             raise CallyardError(f"{error}.") from None
-        body["request_id"] = request_id = chosen_id or secrets.token_hex(12)
+        results_topic = self._results_topic(body.get("reply_to"))
+        body["request_id"] = request_id = writable(chosen_id) if chosen_id else secrets.token_hex(12)
         if len(data := dumps(body)) > MAX_RECORD_BYTES:
             raise CallyardError(f"The request takes {len(data):,} bytes, and the limit is {MAX_RECORD_BYTES:,}.")
         record = Outgoing(self._topics.requests, request_id.encode(), data, _trace_context())
         digest = digest_of(loads(data)) if chosen_id else None
-        return _Draft(request_id, record, digest, body.get("reply_to") or self._topics.results)
+        return _Draft(request_id, record, digest, results_topic)
+
+    def _results_topic(self, reply_to: object) -> str:
+        if reply_to is not None and not (isinstance(reply_to, str) and self._topics.allows_reply_to(reply_to)):
+            raise CallyardError(f"reply_to: must be an existing topic under {self._topics.results}.")
+        return reply_to or self._topics.results
 
     async def _follow(self, draft: _Draft, timeout: float | None, *, events: bool) -> AsyncGenerator[Event | Result]:
         topics = [draft.results_topic, self._topics.events] if events or draft.digest else [draft.results_topic]
@@ -205,8 +219,6 @@ class Client:
 
     async def _tail(self, topic: str) -> Tail:
         if topic not in self._tails:
-            if topic not in (self._topics.results, self._topics.events) and not self._topics.allows_reply_to(topic):
-                raise CallyardError(f"reply_to: must be an existing topic under {self._topics.results}.")
             self._tails[topic] = Tail(self.log, topic)
         await self._tails[topic].start()
         return self._tails[topic]

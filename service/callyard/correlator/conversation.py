@@ -103,7 +103,8 @@ class Conversation:
         """Where each unanswered call is."""
         self.answers: dict[str, Message] = {}
         self.unknown_outcomes: list[Call] = []
-        self.size_bytes = _OVERHEAD_BYTES + len(started.metadata) + sum(m.size_bytes for m in started.messages)
+        frozen = (started.metadata, started.tools, str(started.sampling or ""), str(started.answer_format or ""))
+        self.size_bytes = _OVERHEAD_BYTES + sum(map(len, frozen)) + sum(m.size_bytes for m in started.messages)
         self._gated = 0
 
     def apply(self, fact: Fact) -> None:

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from callyard.correlator.schema import Schema, schema_of
 from callyard.neutral import Tool
-from callyard.records.jsontext import BadJson, Json, clip, load_object, loads, to_text
+from callyard.records.jsontext import BadJson, Json, clip, depth_of, dumps, load_object, loads, to_text
 from callyard.records.tools import CatalogEntry
 
 MAX_ARGUMENT_DEPTH = 100
@@ -85,17 +84,14 @@ class Arguments:
             return
         try:
             value = load_object(data)
-            if data.count(b"{") + data.count(b"[") > MAX_ARGUMENT_DEPTH and _depth(value) > MAX_ARGUMENT_DEPTH:
+            if data.count(b"{") + data.count(b"[") > MAX_ARGUMENT_DEPTH and depth_of(value) > MAX_ARGUMENT_DEPTH:
                 raise BadJson(f"JSON nested more than {MAX_ARGUMENT_DEPTH} levels deep")
-            self.value, self.text = value, to_text(loads(data, exact=True) if _DECIMAL.search(data) else value)
+            has_decimals = _DECIMAL.search(data)
+            if has_decimals and loads(dumps(value)) != value:  # It was read as infinity, which no schema can bound.
+                raise BadJson("JSON with a number that is out of range")
+            self.value, self.text = value, to_text(loads(data, exact=True) if has_decimals else value)
         except BadJson as error:
             self.fault = str(error)
-
-
-def _depth(value: Any) -> int:
-    if not isinstance(value, dict | list):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")

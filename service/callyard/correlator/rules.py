@@ -214,7 +214,7 @@ def _on_result(step: Step, result: ToolResult) -> None:
         step.announce("late_result", **late_result(result))
     elif not result.is_error and not result.outcome_unknown:
         step.answer(route, _text_of(result), is_error=False)
-    elif route.stage == "published" and result.attempt in (None, route.attempt):
+    elif route.stage == "published" and result.attempt in (None, 0, route.attempt):
         _on_error(step, route, result)
 
 

@@ -1,15 +1,19 @@
 """Holding JSON to a JSON Schema, in words that a model can act on."""
 
-from functools import lru_cache
+import re
+from functools import cached_property, lru_cache
+from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from typing import Any
 
 import jsonschema_rs
 
 from callyard.records.base import field_name
-from callyard.records.jsontext import clip, loads
+from callyard.records.jsontext import clip, depth_of, loads, to_text
 
 _MOST_FAULTS = 5
+_DEEPEST_EXPLAINED = 4
+_REFERENCE = re.compile(r'"\$(?:ref|dynamicRef|recursiveRef)":"([^"]*)"')
 
 
 class BadSchema(ValueError):
@@ -28,7 +32,26 @@ class Schema:
     def faults(self, value: Any) -> str | None:
         if self._validator.is_valid(value):
             return None
-        return "; ".join(_describe(error) for error in islice(self._validator.iter_errors(value), _MOST_FAULTS))
+        # Under a recursive union, finding the faults takes time and memory exponential in the value's depth.
+        if self._is_recursive_union and depth_of(value) > _DEEPEST_EXPLAINED:
+            return "a nested part does not fit the schema; check each part, or use fewer levels"
+        return clip("; ".join(map(_describe, islice(self._validator.iter_errors(value), _MOST_FAULTS))), 2000)
+
+    @cached_property
+    def _is_recursive_union(self) -> bool:
+        if '"anyOf"' not in self.text and '"oneOf"' not in self.text:
+            return False
+        schema = loads(self.text.encode())
+        parts = {
+            f"#/{section}/{name}": to_text(part)
+            for section in ("$defs", "definitions")
+            for name, part in schema.get(section, {}).items()
+        }
+        try:
+            TopologicalSorter({name: _REFERENCE.findall(part) for name, part in parts.items()}).prepare()
+        except CycleError:
+            return True
+        return not parts.keys() >= set(_REFERENCE.findall(self.text))  # Any other reference may lead back.
 
 
 @lru_cache(maxsize=256)

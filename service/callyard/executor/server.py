@@ -100,24 +100,30 @@ class ToolServer:
 
     async def _take_up(self, partitions: list[int], epoch: int) -> None:
         places = [Place(self.topic, number) for number in partitions]
-        committed = None
-        while committed is None and epoch == self._epoch:
+        ends = None
+        while ends is None and epoch == self._epoch:
             try:
                 committed = await self._runtime.log.committed(self.topic, places)
+                ends = await self._runtime.log.ends(places)
             except LogError:
                 await asyncio.sleep(_RETRY_SECONDS)
-        if committed is None or epoch != self._epoch:
+        if ends is None or epoch != self._epoch:
             return
         for place in places:
-            share = self._shares.get(place.partition)
-            if share is None or (place not in committed and place in self._committed):  # The topic was made anew.
-                share = self._shares[place.partition] = Share(self._runtime, place)
+            share = self._shares.setdefault(place.partition, Share(self._runtime, place))
             share.take_up(Ledger.of(committed.get(place, Commit(0))))
+            if share.ledger.read_to > ends[place]:
+                share = self._start_afresh(place)
             share.errands += [self._tasks.spawn(share.watch(holder, self._changed)) for holder in share.ledger.holders]
             self.owned[place.partition] = share
         self._committed, self.is_assigned = dict(committed), True
         logger.info("partitions assigned", tool=self._tool.entry.name, owned=partitions)
         self._changed.notify()
+
+    def _start_afresh(self, place: Place) -> Share:
+        """The topic has been made again, and reuses offsets that the ledger knows as finished."""
+        share = self._shares[place.partition] = self.owned[place.partition] = Share(self._runtime, place)
+        return share
 
     # Calls
 
@@ -139,6 +145,8 @@ class ToolServer:
         for place, records, next_offset in batches:
             if epoch != self._epoch or (share := self.owned.get(place.partition)) is None:
                 return
+            if (records[0].offset if records else next_offset) < share.position:
+                share = self._start_afresh(place)
             ledger = share.ledger
             for record in records:
                 if record.offset >= ledger.read_to:

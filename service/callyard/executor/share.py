@@ -23,6 +23,8 @@ class Share:
         self.errands: list[asyncio.Task[None]] = []
         """Watching former owners or, once the partition is lost, reporting to the next."""
         self.lease: Holder | None = None
+        self.position = 0
+        """How far this assignment has been read. The ledger may know of more."""
         self._runtime = runtime
 
     def take_up(self, committed: Ledger) -> None:
@@ -31,7 +33,7 @@ class Share:
         for call in (self.ledger.unfinished.get(offset) for offset in self.started):
             if call:
                 call.holder = None
-        self.lease = None
+        self.lease, self.position = None, 0
 
     def put_down(self) -> None:
         """Drop the calls that have not started, and mark the others as held by this executor."""
@@ -57,7 +59,7 @@ class Share:
         """Calls before here that were never delivered have been lost to retention, and must not pin the offset."""
         for offset in [offset for offset in self.ledger.unfinished if offset < position and offset not in self.tasks]:
             del self.ledger.unfinished[offset]
-        self.ledger.read_to = max(self.ledger.read_to, position)
+        self.ledger.read_to, self.position = max(self.ledger.read_to, position), position
 
     async def watch(self, holder: Holder, changed: Signal) -> None:
         def held() -> list[int]:

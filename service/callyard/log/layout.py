@@ -1,10 +1,12 @@
 """The topics' settings: what Callyard creates, and what it refuses to run on."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack
 
+from callyard.correlator.journal import CHECKPOINT_KEY, Checkpoint
 from callyard.errors import CallyardError
-from callyard.log.port import Log, Topic
-from callyard.log.reading import missing_topic, places_of
+from callyard.log.port import Log, Outgoing, Place, Topic
+from callyard.log.reading import latest, missing_topic, places_of
 from callyard.records.topics import Topics
 from callyard.settings import Settings
 
@@ -61,15 +63,34 @@ def _fixed_topics(settings: Settings, partitions: int, replicas: int) -> list[To
 async def create_topics(log: Log, settings: Settings, partitions: int | None = None, replicas: int = -1) -> int:
     """Create what is missing, apply a retention that was set, and return the partition count."""
     requests = settings.topics.requests
-    existing = (await log.partition_counts([requests])).get(requests)
+    existing = next(iter((await log.partition_counts([requests, settings.topics.journal])).values()), None)
     if existing and partitions not in (None, existing):
         raise CallyardError(
-            f"{requests} already has {existing} partitions, and the count is fixed at creation: "
+            f"The topics already have {existing} partitions, and the count is fixed at creation: "
             "leave --partitions out, or use a new CALLYARD_TOPIC_PREFIX."
         )
     count = existing or partitions or DEFAULT_PARTITIONS
+    await _forget_positions_in_lost_topics(log, settings.topics)
     await _provide(log, settings, _fixed_topics(settings, count, replicas))
     return count
+
+
+async def _forget_positions_in_lost_topics(log: Log, topics: Topics) -> None:
+    """An input that is made again starts at offset 0, and a worker would skip its first records."""
+    existing = await log.partition_counts(_partitioned(topics))
+    lost = [topic for topic in topics.inputs if topic not in existing]
+    for partition in range(existing.get(topics.journal, 0) if lost else 0):
+        place = Place(topics.journal, partition)
+        if (await log.ends([place]))[place]:
+            # As any new owner would. A worker that holds the partition then loads it again.
+            async with AsyncExitStack() as stack:
+                writer = await log.writer(topics.transactional_id(partition))
+                stack.push_async_callback(writer.close)
+                if record := await latest(log, place, CHECKPOINT_KEY):
+                    old = Checkpoint.parse(record.value or b"")
+                    kept = {topic: offset for topic, offset in old.positions.items() if topic not in lost}
+                    entry = Checkpoint(old.partitions, kept).entry()
+                    await writer.commit([Outgoing(place.topic, *entry, partition=partition)])
 
 
 async def create_tool_topics(log: Log, settings: Settings, names: Iterable[str]) -> None:

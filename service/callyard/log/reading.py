@@ -94,4 +94,5 @@ async def places_of(log: Log, topic: str) -> list[Place]:
 
 
 def missing_topic(topic: str) -> LogError:
-    return LogError(f"The topic {topic} is missing, or this user may not see it: run `callyard topics create`.")
+    remedy = "create it" if ".results." in topic else "run `callyard topics create`"
+    return LogError(f"The topic {topic} is missing, or this user may not see it: {remedy}.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import jiter
 import orjson
+from pydantic_core import to_jsonable_python
 
 Json = dict[str, Any]
 Verbatim = orjson.Fragment
@@ -56,13 +57,12 @@ def load_object(data: bytes | None, *, strict: bool = True, exact: bool = False)
     return value
 
 
-def _exact_decimal(value: object) -> Verbatim:
-    if isinstance(value, jiter.LosslessFloat):
-        return Verbatim(bytes(value))
-    raise TypeError
+def _unusual(value: object) -> Any:
+    """An exact decimal, or whatever else pydantic can write: a model, a set, a `Decimal`."""
+    return Verbatim(bytes(value)) if isinstance(value, jiter.LosslessFloat) else to_jsonable_python(value)
 
 
-def dumps(value: Any, *, sort_keys: bool = False, default: Callable[[Any], Any] = _exact_decimal) -> bytes:
+def dumps(value: Any, *, sort_keys: bool = False, default: Callable[[Any], Any] = _unusual) -> bytes:
     option = orjson.OPT_SORT_KEYS if sort_keys else 0
     try:
         return orjson.dumps(value, default, option)
@@ -88,6 +88,12 @@ def writable(value: Any) -> Any:
         case _ if is_dataclass(value):
             return {field.name: writable(getattr(value, field.name)) for field in fields(value)}
     return value
+
+
+def depth_of(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def clip(text: str, length: int) -> str:

@@ -14,7 +14,7 @@ Count = Annotated[int, Field(ge=1, lt=2**63)]
 
 def _in_function(*names: str) -> AliasChoices:
     """Chat nests these fields under `function`; the other two formats do not."""
-    return AliasChoices(*names, AliasPath("function", names[0]))
+    return AliasChoices(AliasPath("function", names[0]), *names)
 
 
 class ImageUrl(Shape):
@@ -154,5 +154,5 @@ def id_of(body: Json) -> str | None:
 
 
 def digest_of(body: Json) -> str:
-    """Tells a repeat of a request from a different one. Spacing, key order and null fields do not count."""
-    return sha256(dumps(without_nulls(body), sort_keys=True)).hexdigest()[:16]
+    """Tells a repeat of a request from a different one. Spacing, key order, nulls and `stream` do not count."""
+    return sha256(dumps(without_nulls(body | {"stream": None}), sort_keys=True)).hexdigest()[:16]

@@ -167,6 +167,7 @@ class Partition:
     async def _commit(self) -> None:
         records: list[Outgoing] = []
         events: list[Announce] = []
+        refusal: Undeliverable | None
         clock, observer = self._runtime.clock, self._runtime.observer
         while True:
             # 1. Take the outputs, the journal entries and the positions at one instant, so that they agree.
@@ -176,17 +177,25 @@ class Partition:
                 # 2. Write them in one transaction.
                 await self._transactions.commit(records, checkpoint)
                 break
+            except Undeliverable as error:
+                refusal = error
             except LogError as error:
-                # 3. If one destination is at fault, do without it. Otherwise take no more work until this is over.
-                if not (isinstance(error, Undeliverable) and self._do_without(error, records)):
-                    observer.fault("commit_failed", cause=str(error))
-                    self._close()
-                    await asyncio.sleep(RETRY_SECONDS)
-            # 4. Find out whether the transaction went through all the same. If not, try it again.
+                refusal = None
+                await self._stall(error)
+            # 3. Find out whether the transaction went through all the same.
             if await self._transactions.recover(checkpoint):
                 break
+            # 4. If not, try it again: without a destination that was at fault, if that breaks no promise.
+            if refusal and not self._do_without(refusal, records):
+                await self._stall(refusal)
         self.committed_positions = checkpoint.positions
         observer.committed(events, clock() - began_at)
+
+    async def _stall(self, error: LogError) -> None:
+        """Take no more work until a commit has succeeded."""
+        self._runtime.observer.fault("commit_failed", cause=str(error))
+        self._close()
+        await asyncio.sleep(RETRY_SECONDS)
 
     def _take_changes(self, records: list[Outgoing], events: list[Announce]) -> Checkpoint:
         self._commit_due.clear()

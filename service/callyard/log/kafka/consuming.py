@@ -21,6 +21,7 @@ _FETCHING = {"isolation_level": "read_committed", "auto_offset_reset": "earliest
 _SWEEP_SECONDS = 0.25
 _LONGEST_POLL_SECONDS = 1  # Markers move a position without ending a poll.
 _REBALANCE_SECONDS = 15
+_METADATA_SECONDS = 5  # Only fresh metadata tells a group that its topic has grown, or has been made again.
 
 
 class KafkaReader:
@@ -98,7 +99,10 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
         self._sticky: Any = type("Sticky", (StickyPartitionAssignor,), {})
         broker = KafkaBroker(connection["bootstrap_servers"], consumer_only=True, logger=None, client_id="callyard")
         broker.config.broker_config.builder = partial(
-            AIOKafkaConsumer, **connection, request_timeout_ms=(_REBALANCE_SECONDS + 5) * 1000
+            AIOKafkaConsumer,
+            **connection,
+            metadata_max_age_ms=_METADATA_SECONDS * 1000,
+            request_timeout_ms=(_REBALANCE_SECONDS + 5) * 1000,
         )
         self._subscriber: Any = broker.subscriber(  # type: ignore[call-overload]
             topic,

@@ -1,4 +1,7 @@
-"""Every place where Callyard reaches into aiokafka 0.14. Each has a test that fails once it is no longer needed."""
+"""Every place where Callyard reaches into aiokafka 0.14; the longest is in `header_names`.
+
+Each has a test that fails once it is no longer needed.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -10,6 +13,8 @@ from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.producer import sender
 from aiokafka.protocol.commit import OffsetFetchResponse_v2, OffsetFetchResponse_v3
+
+from callyard.log.kafka import header_names
 
 ORIGINAL_BACKOFF_SECONDS = sender.BACKOFF_OVERRIDE
 original_contains_abort_marker = PartitionRecords._contains_abort_marker
@@ -46,6 +51,7 @@ async def _bootstrap(self: Any) -> None:
 
 
 def apply() -> None:
+    header_names.apply()
     AIOKafkaClient.bootstrap = _bootstrap
     PartitionRecords._contains_abort_marker = _contains_abort_marker
     GroupCoordinator._send_req = _send_to_coordinator
