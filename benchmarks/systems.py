@@ -123,7 +123,7 @@ def _peer_env(rig: Rig, **extra: str) -> Env:
     return {"OPENAI_BASE_URL": rig.model_url, "OPENAI_API_KEY": "unused", "OTEL_SDK_DISABLED": "true", **extra}
 
 
-_JVM_WARM_UP_SECONDS = 30
+_JVM_WARM_UP_SECONDS = 30  # Enough for the clients. A new broker goes on speeding up for minutes: prefer a warm one.
 
 SYSTEMS = {
     "callyard": System("Callyard on Kafka", _callyard, warm_up_seconds=_JVM_WARM_UP_SECONDS),

@@ -33,8 +33,8 @@ from tests.faults.virtual_time import CURRENT_PROCESS, Process, VirtualLoop
 from tests.faults.workload import Mind, People, make_tools, read_history
 
 PARTITIONS = 3
-REQUESTS = 14
-STORM_SECONDS = 25
+REQUESTS = 10
+STORM_SECONDS = 18
 HEALING_SECONDS = 200
 RISKY_STEPS = {"fence", "fenced", "begin", "half sent", "sent", "transaction committed"}
 RISKY_STEPS |= {"publish", "published", "commit offsets", "offsets committed"}

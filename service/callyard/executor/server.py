@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import structlog
 
+from callyard.executor.commits import Commits
 from callyard.executor.ledger import MOST_UNFINISHED, Ledger, Unfinished
 from callyard.executor.running import result_of, run_call, too_large
 from callyard.executor.share import Share
@@ -19,7 +20,6 @@ from callyard.runtime import Runtime
 from callyard.telemetry.observer import TRACE_HEADER
 from callyard.waiting import Signal, Tasks
 
-_COMMIT_SECONDS = 0.4
 _REVOKE_SECONDS = 3
 _RETRY_SECONDS = 0.5
 
@@ -38,10 +38,8 @@ class ToolServer:
         self._busy = 0
         self._epoch = 0
         self._is_stopping = False
-        self._committed: dict[Place, Commit] = {}
-        self._claims: list[tuple[Share, int, asyncio.Future[None]]] = []
-        self._commit_lock, self._revoking = asyncio.Lock(), asyncio.Lock()
-        self._changed, self._claimed = Signal(), Signal()
+        self._revoking = asyncio.Lock()
+        self._changed = Signal()
         self._loops: list[asyncio.Task[None]] = []
 
     @property
@@ -50,7 +48,8 @@ class ToolServer:
 
     async def start(self) -> None:
         self.member = await self._runtime.log.join(self.topic, self.topic, self)
-        self._loops = [self._tasks.spawn(self._read()), self._tasks.spawn(self._keep_committing())]
+        self._commits = Commits(self.member, lambda: list(self.owned.values()), self._changed)
+        self._loops = [self._tasks.spawn(self._read()), self._tasks.spawn(self._commits.run())]
 
     async def leave(self) -> None:
         """Calls that have started go on, and are reported to whoever takes their partitions."""
@@ -77,16 +76,15 @@ class ToolServer:
             share.put_down()
         with suppress(LogError, TimeoutError):
             async with asyncio.timeout(_REVOKE_SECONDS):
-                await self._commit(shares)
-        claims, self._claims = self._claims, []
-        for share, offset, _ in claims:  # Not confirmed, so never run here. The group's last commit decides.
+                await self._commits.commit(lambda: shares)
+        for share, offset, _ in self._commits.take_unconfirmed():  # Never run here. The group's last commit decides.
             share.drop([offset])
             share.ledger.unfinished[offset] = Unfinished()
 
     async def assigned(self, partitions: list[int]) -> None:
         if not self._is_stopping:
             self._hand_over_all_but(partitions)
-            self._loops = [*self._loops[:2], self._tasks.spawn(self._take_up(partitions, self._epoch))]
+            self._tasks.spawn(self._take_up(partitions, self._epoch))
 
     def _hand_over_all_but(self, partitions: list[int]) -> None:
         for number, share in list(self._shares.items()):
@@ -116,7 +114,7 @@ class ToolServer:
                 share = self._start_afresh(place)
             share.errands += [self._tasks.spawn(share.watch(holder, self._changed)) for holder in share.ledger.holders]
             self.owned[place.partition] = share
-        self._committed, self.is_assigned = dict(committed), True
+        self._commits.known, self.is_assigned = committed, True
         logger.info("partitions assigned", tool=self._tool.entry.name, owned=partitions)
         self._changed.notify()
 
@@ -203,16 +201,11 @@ class ToolServer:
         del share.tasks[offset]
 
     async def _answer(self, share: Share, record: Record, call: ToolCall) -> bytes:
-        unfinished = share.ledger.unfinished[record.offset]
-        if unfinished.is_claimed:
+        if share.ledger.unfinished[record.offset].is_claimed:
             said = "The executor stopped while this call was in its hands."
             return result_of(call, said, is_error=True, retry=False, outcome_unknown=True)
         if call.at_most_once and not self._is_overdue(call):
-            unfinished.is_claimed = True
-            self._claims.append((share, record.offset, confirmed := asyncio.get_running_loop().create_future()))
-            self._claimed.notify()
-            self._changed.notify()
-            await confirmed
+            await self._commits.claim(share, record.offset)
         if self._is_overdue(call):
             return result_of(call, "The call's deadline passed before it could start.", is_error=True, retry=False)
         return await run_call(self._runtime, self._tool, call, header(record, TRACE_HEADER))
@@ -231,32 +224,3 @@ class ToolServer:
                     size = len(record.value or b"")
                     record = Outgoing(record.topic, record.key, too_large(call, size)) if call else cut_short(record)
                 await asyncio.sleep(_RETRY_SECONDS)
-
-    # Commits
-
-    async def _keep_committing(self) -> NoReturn:
-        while True:
-            await self._changed.until(lambda: self._offsets(list(self.owned.values())))
-            await self._claimed.until(lambda: self._claims, _COMMIT_SECONDS)
-            try:
-                await self._commit(None)
-            except LogError:
-                await asyncio.sleep(_RETRY_SECONDS / 5)
-
-    def _offsets(self, shares: list[Share]) -> dict[Place, Commit]:
-        commits = {share.place: share.ledger.to_commit() for share in shares}
-        return {place: commit for place, commit in commits.items() if self._committed.get(place) != commit}
-
-    async def _commit(self, revoked: list[Share] | None) -> None:
-        async with self._commit_lock:
-            if revoked is None and not self.is_assigned:
-                return
-            offsets, claims = self._offsets(revoked or list(self.owned.values())), list(self._claims)
-            self._committed |= dict.fromkeys(offsets, Commit(-1))  # In doubt, until the answer comes.
-            if offsets:
-                await self.member.commit(offsets)
-            self._committed |= offsets
-            for claim in claims:
-                if claim in self._claims and not claim[2].cancelled():
-                    self._claims.remove(claim)
-                    claim[2].set_result(None)
