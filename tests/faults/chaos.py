@@ -90,13 +90,16 @@ class Chaos:
         await asyncio.gather(*self._repairs)
 
     def own_deaths(self):
-        """Processes that ended by themselves. One that starts while no broker answers is meant to."""
+        """Processes that ended by themselves. One that is stopped, or finds no broker, while it starts is meant to."""
         for process in self._started:
             output = self.processes.output_of(process)
-            if process.returncode == 1 and "callyard: " in output and "started" not in output:
+            is_meant = process.returncode == 128 + signal.SIGTERM or (
+                process.returncode == 1 and "callyard: " in output
+            )
+            if is_meant and "started" not in output:
                 continue
             if (process.returncode or 0) > 0 or '"event":"bug"' in output:
-                yield f"a process failed: {output[-2000:]}"
+                yield f"a process failed with status {process.returncode}: {output[-2000:]}"
 
     async def keep_staffed(self):
         while True:

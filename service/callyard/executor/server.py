@@ -57,7 +57,6 @@ class ToolServer:
         await self.revoked()
         for loop in self._loops:
             loop.cancel()
-        self._hand_over_all_but([])
         await self.member.close()
 
     # The group
@@ -73,7 +72,9 @@ class ToolServer:
         shares, self.owned, self.is_assigned = list(self.owned.values()), {}, False
         self._changed.notify()
         for share in shares:
-            share.put_down()
+            # Reports start now, because a rebalance can take seconds, and calls that finish in it must not run again.
+            if holder := share.put_down():
+                share.errands.append(self._tasks.spawn(share.report(holder)))
         with suppress(LogError, TimeoutError):
             async with asyncio.timeout(_REVOKE_SECONDS):
                 await self._commits.commit(lambda: shares)
@@ -83,18 +84,8 @@ class ToolServer:
 
     async def assigned(self, partitions: list[int]) -> None:
         if not self._is_stopping:
-            self._hand_over_all_but(partitions)
+            self._shares = {n: share for n, share in self._shares.items() if n in partitions or share.started}
             self._tasks.spawn(self._take_up(partitions, self._epoch))
-
-    def _hand_over_all_but(self, partitions: list[int]) -> None:
-        for number, share in list(self._shares.items()):
-            if number in partitions:
-                continue
-            if lease := share.lease:
-                share.lease = None
-                share.errands.append(self._tasks.spawn(share.report(lease)))
-            elif not share.started:
-                del self._shares[number]
 
     async def _take_up(self, partitions: list[int], epoch: int) -> None:
         places = [Place(self.topic, number) for number in partitions]

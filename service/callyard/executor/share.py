@@ -21,8 +21,7 @@ class Share:
         self.released = Signal()
         """A former owner has finished some calls, or has fallen silent."""
         self.errands: list[asyncio.Task[None]] = []
-        """Watching former owners or, once the partition is lost, reporting to the next."""
-        self.lease: Holder | None = None
+        """Watching former owners or, once the partition is revoked, reporting to the next."""
         self.position = 0
         """How far this assignment has been read. The ledger may know of more."""
         self._runtime = runtime
@@ -33,18 +32,20 @@ class Share:
         for call in (self.ledger.unfinished.get(offset) for offset in self.started):
             if call:
                 call.holder = None
-        self.lease, self.position = None, 0
+        self.position = 0
 
-    def put_down(self) -> None:
-        """Drop the calls that have not started, and mark the others as held by this executor."""
+    def put_down(self) -> Holder | None:
+        """Drop the calls that have not started, and mark the others as held by this executor, if there are any."""
         self._end_errands()
         self.drop([offset for offset in self.tasks if offset not in self.started])
         if held := [self.ledger.unfinished[offset] for offset in self.started if offset in self.ledger.unfinished]:
             used = {holder.slot for holder in self.ledger.holders}
             slot = next(slot for slot in count() if slot not in used)
-            self.lease = Holder(slot, self._runtime.token()[:8], round(self._runtime.clock(), 1))
+            holder = Holder(slot, self._runtime.token()[:8], round(self._runtime.clock(), 1))
             for call in held:
-                call.holder = self.lease
+                call.holder = holder
+            return holder
+        return None
 
     def drop(self, offsets: list[int]) -> None:
         for offset in offsets:
@@ -76,5 +77,5 @@ class Share:
             self.ledger.unfinished[offset].holder = None
         self.released.notify()
 
-    async def report(self, lease: Holder) -> None:
-        await handover.report(self._runtime, self.place, lease, lambda: self.started)
+    async def report(self, holder: Holder) -> None:
+        await handover.report(self._runtime, self.place, holder, lambda: self.started)
