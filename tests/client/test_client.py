@@ -3,7 +3,7 @@ from contextlib import aclosing
 
 import pytest
 
-from callyard import BlockingClient, CallyardError, RequestConflict, Result
+from callyard import BlockingClient, CallyardError, Client, RequestConflict, Result
 from callyard.neutral import Message, Reply
 from callyard.testing import call
 from tests.rig.yard import in_memory, on_kafka
@@ -56,6 +56,16 @@ async def test_a_group_resumes_after_the_last_result_that_it_handled(yard):
     async with aclosing(yard.client.results(group)) as results:
         rest = {(await anext(results)).request_id for _ in range(3)}
     assert (rest, unhandled.request_id in rest) == (ids - {handled.request_id}, True)
+
+
+@on_kafka
+async def test_closing_the_client_leaves_a_group_whose_loop_was_abandoned(yard, brokers):
+    await yard.ask("ok")
+    async with Client(brokers=brokers, topic_prefix=yard.topics.prefix) as client:
+        results = client.results(group := f"{yard.topics.prefix}.readers")
+        await anext(results)
+    assert await yard.log.member_count(group) == 0
+    await results.aclose()
 
 
 class Stuttering:

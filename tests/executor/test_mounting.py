@@ -9,7 +9,7 @@ from faststream.asgi import AsgiFastStream
 from faststream.kafka import KafkaBroker
 
 from callyard import CallyardError, Settings
-from callyard.executor.server import ToolServer
+from callyard.executor.commits import Commits
 from callyard.log.port import Topic
 from callyard.testing import call
 from tests.rig.tools import SampleTools
@@ -64,7 +64,7 @@ def a_bug(monkeypatch):
     async def fail(self):
         raise RuntimeError("a bug")
 
-    monkeypatch.setattr(ToolServer, "_keep_committing", fail)
+    monkeypatch.setattr(Commits, "run", fail)
 
 
 @on_kafka

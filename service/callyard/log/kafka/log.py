@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Self
+from weakref import WeakSet
 
 from callyard.log.kafka import workarounds
 from callyard.log.kafka.cluster import Cluster
@@ -19,6 +20,7 @@ class KafkaLog(Cluster):
         workarounds.apply()
         super().__init__(connection)
         self._connection = connection
+        self._members: WeakSet[KafkaMember] = WeakSet()
         self._destinations = Destinations(self)
         self._publisher = Publisher(connection, self._destinations)
 
@@ -45,8 +47,11 @@ class KafkaLog(Cluster):
         return await KafkaReader.open(self._connection, positions)
 
     async def join(self, group: str, topic: str, listener: Listener, *, reads: bool = True) -> KafkaMember:
-        return KafkaMember(self._connection, self, group, topic, listener, reads)
+        self._members.add(member := KafkaMember(self._connection, self, group, topic, listener, reads))
+        return member
 
     async def close(self) -> None:
+        for member in list(self._members):  # Such as that of a loop over results that was left with `break`.
+            await member.close()
         await self._publisher.close()
         await super().close()
