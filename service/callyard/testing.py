@@ -14,8 +14,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from callyard.client.client import Client, Messages
 from callyard.correlator.policy import ModelProfile
 from callyard.executor.executor import Executor
@@ -39,7 +37,7 @@ Turn = Said | Callable[[list[str]], Said | Awaitable[Said]]
 
 
 def call(name: str, /, **arguments: Any) -> Call:
-    return Call(name, to_text(to_jsonable_python(arguments)))
+    return Call(name, to_text(arguments))
 
 
 class ScriptedModel:
