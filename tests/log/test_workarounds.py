@@ -12,7 +12,7 @@ from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 from aiokafka.structs import TopicPartition
 
 from callyard.log.kafka import header_names, workarounds
-from callyard.log.port import Place, Topic
+from callyard.log.port import LogError, Place, Topic
 from callyard.log.reading import scan
 from tests.rig.waiting import until
 from tests.rig.yard import on_kafka
@@ -89,31 +89,9 @@ async def test_a_header_name_that_is_not_utf_8_stops_nothing(log, brokers, prefi
 
     assert await read_names() == ["fine", "fine", "caf\ufffd", "fine", "fine"]
     monkeypatch.setattr(PartitionRecords, "_unpack_records", header_names.original_unpack_records)
-    with pytest.raises(UnicodeDecodeError):
+    with pytest.raises(LogError, match="can't decode"):
         await read_names()
-
-
-def test_transactions_in_a_row_would_wait_20_ms():
-    assert workarounds.ORIGINAL_BACKOFF_SECONDS == 0.02 > workarounds.sender.BACKOFF_OVERRIDE
 
 
 def test_a_consumer_offers_no_public_generation():
     assert not [name for name in dir(AIOKafkaConsumer) if "generation" in name or "group_metadata" in name]
-
-
-@on_kafka
-async def test_a_producer_that_cannot_deliver_can_still_be_dropped(log, brokers, prefix):
-    await log.create([Topic(prefix, 1)])
-    producer = AIOKafkaProducer(bootstrap_servers=brokers, enable_idempotence=True)
-    await producer.start()
-    await producer.send_and_wait(prefix, b"first")
-    await log._admin.delete_topics([prefix])
-    while await log.partition_counts([prefix]):
-        await asyncio.sleep(0.01)
-    delivery = await producer.send(prefix, b"never")
-    stopping = asyncio.create_task(producer.stop())
-    assert (await asyncio.wait([stopping], timeout=0.5))[1]
-    await workarounds.abandon(producer)
-    with pytest.raises(errors.ProducerClosed):
-        await delivery
-    stopping.cancel()

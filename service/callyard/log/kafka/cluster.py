@@ -1,4 +1,4 @@
-"""Questions to the cluster, and changes to it: topics, end offsets, groups."""
+"""Questions to the cluster, and changes to it: brokers, topics, end offsets, groups."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
@@ -10,19 +10,22 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.client import ConnectionGroup, CoordinationType
 from aiokafka.protocol.admin import DescribeGroupsRequest
 from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
+from aiokafka.protocol.coordination import FindCoordinatorRequest
 from aiokafka.protocol.group import HeartbeatRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
 
 from callyard.log.kafka import workarounds
 from callyard.log.kafka.connection import Connection
-from callyard.log.kafka.faults import CALL_SECONDS, bounded, check
+from callyard.log.kafka.faults import CALL_SECONDS, bounded, check, is_passing
+from callyard.log.kafka.lines import Broker
 from callyard.log.port import Commit, LogError, Place, Topic
 
 T = TypeVar("T")
 
 _SET_ON_THE_TOPIC = 1
-_PASSING = (errors.StaleMetadata, errors.UnknownError)  # The second is any code that aiokafka has no name for.
+_RETRY_SECONDS = 0.05
+_NEWEST, _OLDEST = -1, -2
 
 
 class Cluster:
@@ -31,6 +34,8 @@ class Cluster:
         self._admin = AIOKafkaAdminClient(**connection, client_id="callyard", request_timeout_ms=CALL_SECONDS * 500)
         self._client = workarounds.client_of(self._admin)
         self._coordinators: dict[str, int] = {}
+        self._transaction_coordinators: dict[str, Broker] = {}
+        self._brokers: dict[int, Broker] = {}
         self._leaders: dict[Place, int] = {}
         self._replicas_seen: int | None = None
 
@@ -51,24 +56,59 @@ class Cluster:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _retrying(self, doing: str, call: Callable[[], Awaitable[T]], seconds: float = CALL_SECONDS) -> T:
+    async def retrying(self, doing: str, call: Callable[[], Awaitable[T]], seconds: float = CALL_SECONDS) -> T:
         async with bounded(doing, seconds):
-            while True:
-                try:
-                    return await call()
-                except errors.KafkaError as error:
-                    if not error.retriable and not isinstance(error, _PASSING):
-                        raise
-                    self._coordinators.clear()
-                    self._leaders.clear()
-                    await asyncio.sleep(0.05)
-                    await self._client.force_metadata_update()
+            return await self.persist(call)
+
+    async def persist(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Through every passing fault, so the caller must bound it."""
+        pause_seconds = 0.001
+        while True:
+            try:
+                return await call()
+            except errors.ConcurrentTransactions:  # The last one's markers are being written, which is quick.
+                await asyncio.sleep(pause_seconds)
+                pause_seconds = min(pause_seconds * 1.5, _RETRY_SECONDS)
+            except errors.KafkaError as error:
+                if not is_passing(error):
+                    raise
+                self._coordinators.clear()
+                self._transaction_coordinators.clear()
+                self._leaders.clear()
+                await asyncio.sleep(_RETRY_SECONDS)
+                await self._client.force_metadata_update()
+
+    # Brokers
+
+    def by_leader(self, places: Iterable[Place]) -> dict[Broker | None, list[Place]]:
+        """As of the last look at their topics. Under None are those that had no leader."""
+        led: dict[Broker | None, list[Place]] = {}
+        for place in places:
+            led.setdefault(self._brokers.get(self._leaders.get(place, -1)), []).append(place)
+        return led
+
+    async def leaders_of(self, places: Collection[Place]) -> dict[Broker | None, list[Place]]:
+        if None in (led := self.by_leader(places)):
+            await self._metadata({place.topic for place in places})
+            return self.by_leader(places)
+        return led
+
+    async def transaction_coordinator(self, transactional_id: str) -> Broker:
+        if broker := self._transaction_coordinators.get(transactional_id):
+            return broker
+        response = await self._ask_any(FindCoordinatorRequest(transactional_id, CoordinationType.TRANSACTION))
+        check(response.error_code, transactional_id)
+        broker = self._transaction_coordinators[transactional_id] = Broker(response.host, response.port)
+        return broker
+
+    async def _ask_any(self, request: Any) -> Any:
+        return await self._client.send(self._client.get_random_node(), request)
 
     # Topics
 
     async def _metadata(self, topics: Collection[str]) -> dict[str, list[Any]]:
-        request = MetadataRequest(list(topics), allow_auto_topic_creation=False)
-        response = await self._client.send(self._client.get_random_node(), request)
+        response = await self._ask_any(MetadataRequest(list(topics), allow_auto_topic_creation=False))
+        self._brokers = {node: Broker(host, port) for node, host, port, _ in response.brokers}
         found = {name: partitions for error_code, name, _, partitions in response.topics if not error_code}
         self._leaders |= {Place(name, number): leader for name in found for _, number, leader, *_ in found[name]}
         for partitions in found.values():
@@ -76,11 +116,11 @@ class Cluster:
         return found
 
     async def partition_counts(self, topics: Collection[str]) -> dict[str, int]:
-        found = await self._retrying("look up topics", lambda: self._metadata(topics))
+        found = await self.retrying("look up topics", lambda: self._metadata(topics))
         return {name: len(partitions) for name, partitions in found.items()}
 
     async def describe(self, topics: Collection[str]) -> dict[str, Topic]:
-        found = await self._retrying("look up topics", lambda: self._metadata(topics))
+        found = await self.retrying("look up topics", lambda: self._metadata(topics))
         entries = await self._settings(found) if found else {}
         return {
             name: Topic(name, len(partitions), len(partitions[0][3]), {key: value for key, value, *_ in entries[name]})
@@ -96,7 +136,7 @@ class Cluster:
                 check(error_code, name)
             return {name: entries for _, _, _, name, entries in response.resources}
 
-        return await self._retrying("read topic settings", ask)
+        return await self.retrying("read topic settings", ask)
 
     async def configure(self, topic: str, settings: Mapping[str, str]) -> None:
         # This request resets whatever it leaves out.
@@ -118,7 +158,7 @@ class Cluster:
                 if error_code != errors.TopicAlreadyExistsError.errno:
                     check(error_code, f"{name}: {message}")
 
-        await self._retrying("create topics", ask, 30)
+        await self.retrying("create topics", ask, 30)
         # A broker serves a topic a moment after the controller has made it.
         await self.ends([Place(topic.name, 0) for topic in topics])
         counts = await self.partition_counts([topic.name for topic in topics])
@@ -132,22 +172,20 @@ class Cluster:
         return NewTopic(topic.name, topic.partitions, replicas, topic_configs=durability | topic.settings)
 
     async def ends(self, places: Collection[Place], *, stable: bool = False) -> dict[Place, int]:
-        async def ask() -> dict[Place, int]:
-            if not all(place in self._leaders for place in places):
-                await self._metadata({place.topic for place in places})
-            by_leader: dict[int, list[Place]] = {}
-            for place in places:
-                by_leader.setdefault(self._leaders.get(place, -1), []).append(place)
-            ends = {}
-            for leader, led in by_leader.items():
-                request = OffsetRequest(-1, int(stable), _by_topic({place: (place.partition, -1) for place in led}))
-                for topic, partitions in (await self._client.send(leader, request)).topics:
-                    for partition, error_code, _, offset, *_ in partitions:
-                        check(error_code, topic)
-                        ends[Place(topic, partition)] = offset
-            return ends
+        return await self.retrying("read end offsets", lambda: self._offsets(places, _NEWEST, stable))
 
-        return await self._retrying("read end offsets", ask)
+    async def starts(self, places: Collection[Place]) -> dict[Place, int]:
+        return await self.retrying("read first offsets", lambda: self._offsets(places, _OLDEST, False))
+
+    async def _offsets(self, places: Collection[Place], which: int, stable: bool) -> dict[Place, int]:
+        offsets = {}
+        for led in (await self.leaders_of(places)).values():
+            request = OffsetRequest(-1, int(stable), by_topic({place: (place.partition, which) for place in led}))
+            for topic, partitions in (await self._client.send(self._leaders.get(led[0], -1), request)).topics:
+                for partition, error_code, _, offset, *_ in partitions:
+                    check(error_code, topic)
+                    offsets[Place(topic, partition)] = offset
+        return offsets
 
     # Groups
 
@@ -160,7 +198,7 @@ class Cluster:
 
     async def committed(self, group: str, places: Collection[Place]) -> dict[Place, Commit]:
         async def ask() -> dict[Place, Commit]:
-            request = OffsetFetchRequest(group, _by_topic({place: place.partition for place in places}))
+            request = OffsetFetchRequest(group, by_topic({place: place.partition for place in places}))
             response = await self._ask_coordinator(group, request)
             check(response.error_code, group)
             commits = {}
@@ -171,17 +209,17 @@ class Cluster:
                         commits[Place(topic, partition)] = Commit(offset, metadata or "")
             return commits
 
-        return await self._retrying(f"read the offsets of {group}", ask) if places else {}
+        return await self.retrying(f"read the offsets of {group}", ask) if places else {}
 
     async def commit(self, group: str, offsets: Mapping[Place, Commit], generation: tuple[int, str] = (-1, "")) -> None:
         async def ask() -> None:
-            entries = _by_topic({place: (place.partition, *commit) for place, commit in offsets.items()})
+            entries = by_topic({place: (place.partition, *commit) for place, commit in offsets.items()})
             response = await self._ask_coordinator(group, OffsetCommitRequest(group, *generation, -1, entries))
             for topic, partitions in response.topics:
                 for _, error_code in partitions:
                     check(error_code, topic)
 
-        await self._retrying(f"commit the offsets of {group}", ask)
+        await self.retrying(f"commit the offsets of {group}", ask)
 
     async def is_current(self, group: str, generation: tuple[int, str]) -> bool:
         async def ask() -> bool:
@@ -190,7 +228,7 @@ class Cluster:
                 check(error_code)
             return not error_code
 
-        return await self._retrying(f"reach the coordinator of {group}", ask)
+        return await self.retrying(f"reach the coordinator of {group}", ask)
 
     async def member_count(self, group: str) -> int:
         async def ask() -> int:
@@ -200,10 +238,10 @@ class Cluster:
             check(error_code, group)
             return len(members)
 
-        return await self._retrying(f"describe {group}", ask)
+        return await self.retrying(f"describe {group}", ask)
 
 
-def _by_topic(entries: Mapping[Place, T]) -> list[tuple[str, list[T]]]:
+def by_topic(entries: Mapping[Place, T]) -> list[tuple[str, list[T]]]:
     topics: dict[str, list[T]] = {}
     for place, entry in entries.items():
         topics.setdefault(place.topic, []).append(entry)

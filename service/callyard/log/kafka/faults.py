@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 from aiokafka import errors
 
@@ -18,8 +19,18 @@ _FORBIDDEN = (
 )
 
 
+_PASSING = (
+    errors.ReplicaNotAvailableError,
+    errors.UnknownError,  # Any code that aiokafka has no name for.
+)
+
+
 class Forbidden(LogError):
     pass
+
+
+def is_passing(error: Any) -> bool:
+    return bool(error.retriable) or isinstance(error, _PASSING)
 
 
 def translate(error: Exception, doing: str) -> LogError:

@@ -7,8 +7,11 @@ from weakref import WeakSet
 from callyard.log.kafka import workarounds
 from callyard.log.kafka.cluster import Cluster
 from callyard.log.kafka.connection import Connection, connection_of
-from callyard.log.kafka.consuming import KafkaMember, KafkaReader
-from callyard.log.kafka.producing import Destinations, Producer, Publisher
+from callyard.log.kafka.fetching import KafkaReader
+from callyard.log.kafka.groups import KafkaMember
+from callyard.log.kafka.lines import Lines
+from callyard.log.kafka.parcels import Destinations
+from callyard.log.kafka.producing import KafkaWriter, Publisher
 from callyard.log.port import Listener, Outgoing, Place
 from callyard.settings import Settings
 
@@ -22,7 +25,7 @@ class KafkaLog(Cluster):
         self._connection = connection
         self._members: WeakSet[KafkaMember] = WeakSet()
         self._destinations = Destinations(self)
-        self._publisher = Publisher(connection, self._destinations)
+        self._publisher = Publisher(self, Lines(connection), self._destinations)
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -38,13 +41,14 @@ class KafkaLog(Cluster):
     async def publish(self, records: Sequence[Outgoing]) -> None:
         await self._publisher.publish(records)
 
-    async def writer(self, transactional_id: str) -> Producer:
-        writer = Producer(self._connection, self._destinations, transactional_id)
-        await writer.start()
+    async def writer(self, transactional_id: str) -> KafkaWriter:
+        writer = KafkaWriter(self, Lines(self._connection), self._destinations)
+        await writer.start(transactional_id)
         return writer
 
     async def reader(self, positions: Mapping[Place, int]) -> KafkaReader:
-        return await KafkaReader.open(self._connection, positions)
+        await self.retrying("start reading", lambda: self.leaders_of(positions))
+        return KafkaReader(self, Lines(self._connection), positions)
 
     async def join(self, group: str, topic: str, listener: Listener, *, reads: bool = True) -> KafkaMember:
         self._members.add(member := KafkaMember(self._connection, self, group, topic, listener, reads))

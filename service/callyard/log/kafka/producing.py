@@ -1,203 +1,149 @@
-"""Writing to Kafka, in transactions and outside them."""
+"""Writing to Kafka, in transactions and outside them, with aiokafka's requests and batches.
+
+Its producer is made for records that trickle in: it queues them for a sender task, retries without end, and commits
+after a send that failed. Here the records of a write are all at hand, and go out in a straight line.
+"""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-from aiokafka import AIOKafkaProducer, errors
-from aiokafka.producer.message_accumulator import BatchBuilder
-from aiokafka.record.default_records import DefaultRecordBatch
+from aiokafka import errors
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest, InitProducerIdRequest
 
-from callyard.log.kafka import workarounds
-from callyard.log.kafka.cluster import Cluster
-from callyard.log.kafka.connection import Connection
-from callyard.log.kafka.faults import CALL_SECONDS, bounded, translate
-from callyard.log.port import LogError, Outgoing, Place, Undeliverable, partition_of
+from callyard.log.kafka.cluster import Cluster, by_topic
+from callyard.log.kafka.faults import CALL_SECONDS, bounded, check
+from callyard.log.kafka.lines import Broker, Lines
+from callyard.log.kafka.parcels import BatchTooLarge, Destinations, Parcel
+from callyard.log.port import LogError, Outgoing, Place, Undeliverable
 from callyard.waiting import Signal, stop
 
-T = TypeVar("T")
-
 _TRANSACTION_SECONDS = 10
-_COUNTS_SECONDS = 60
-_BATCH_BYTES = 900_000
-_COMPRESS_ABOVE_BYTES = 1_040_000  # Only a record that reached us compressed can be this large.
-_RECORD_OVERHEAD_BYTES = 30
-_MISSING = "is missing or forbidden"
+_REQUEST_BYTES = 8_000_000
+_ALL_REPLICAS = -1
 
 
-class _BatchTooLarge(LogError):
-    """Smaller batches will do."""
+class _Delivery:
+    """The parcels of one write, until their leaders have them. Each attempt sends those that are still unconfirmed."""
+
+    def __init__(self, sender: "_Sender", records: Sequence[Outgoing], parcels: list[Parcel]) -> None:
+        self.parcels = parcels
+        self.offsets: dict[Parcel, int] = {}
+        self._sender, self._records = sender, records
+
+    async def attempt(self) -> None:
+        while load := self._next_load():
+            leaders = await self._sender.cluster.leaders_of(load)
+            if None in leaders:
+                await self._sender.destinations.check(self._records, afresh=True)
+            sends = [self._send(leader, [load[place] for place in places]) for leader, places in leaders.items()]
+            if len(sends) == 1:
+                await sends[0]
+            else:
+                for error in filter(None, await asyncio.gather(*sends, return_exceptions=True)):
+                    raise error
+
+    def _next_load(self) -> dict[Place, Parcel]:
+        """A request takes one batch for each partition."""
+        load: dict[Place, Parcel] = {}
+        size_bytes = 0
+        for parcel in self.parcels:
+            if parcel not in self.offsets and parcel.place not in load and size_bytes < _REQUEST_BYTES:
+                load[parcel.place] = parcel
+                size_bytes += len(parcel.data)
+        return load
+
+    async def _send(self, leader: Broker | None, parcels: list[Parcel]) -> None:
+        sender, sent = self._sender, {parcel.place: parcel for parcel in parcels}
+        topics = by_topic({place: (place.partition, parcel.data) for place, parcel in sent.items()})
+        request = ProduceRequest(sender.transactional_id, _ALL_REPLICAS, CALL_SECONDS * 1000, topics)
+        refusals = {}
+        for topic, partitions in (await sender.lines.ask(leader, request)).topics:
+            for partition, error_code, offset, *_ in partitions:
+                if error_code:
+                    refusals[Place(topic, partition)] = error_code
+                else:
+                    self.offsets[sent[Place(topic, partition)]] = offset
+        for place, error_code in refusals.items():
+            await self.refuse(sent[place], error_code)
+
+    async def refuse(self, parcel: Parcel, error_code: int) -> None:
+        if error_code == errors.UnknownTopicOrPartitionError.errno:
+            await self._sender.destinations.check(self._records, afresh=True)
+        raise self._sender.destinations.explain(errors.for_code(error_code)(parcel.place.topic), parcel, self._records)
 
 
-@dataclass(slots=True)
-class _Parcel:
-    place: Place
-    records: list[Outgoing] = field(default_factory=list)
-    size_bytes: int = 0
+class _Sender:
+    transactional_id: str | None = None
+
+    def __init__(self, cluster: Cluster, lines: Lines, destinations: Destinations) -> None:
+        self.cluster, self.lines, self.destinations = cluster, lines, destinations
 
 
-class Destinations:
-    """What one process has learnt of the topics that it writes to."""
+class KafkaWriter(_Sender):
+    """After any error it is spent."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._counts: dict[str, int] = {}
-        self._counts_expire_at = 0.0
-        self._batch_bytes: dict[str, int] = {}
+    transactional_id: str
 
-    async def check(self, records: Sequence[Outgoing], *, afresh: bool = False) -> None:
-        """aiokafka would retry a missing topic for ever, or have the broker create it."""
-        topics: Collection[str] = {record.topic for record in records}
-        if time.monotonic() > self._counts_expire_at:  # A tool's topic may have been given more partitions.
-            self._counts_expire_at = time.monotonic() + _COUNTS_SECONDS
-            self._counts |= await self._cluster.partition_counts(list(self._counts) or topics)
-        for pause_seconds in (0, 0.2):  # One broker may not have heard of a new topic yet.
-            if not (topics := [topic for topic in topics if afresh or topic not in self._counts]):
-                return
-            await asyncio.sleep(pause_seconds)
-            found = await self._cluster.partition_counts(topics)
-            self._counts |= found
-            topics = [topic for topic in topics if topic not in found]
-        for topic in topics:
-            raise self._lost(topic, records)
+    async def start(self, transactional_id: str) -> None:
+        async def ask() -> tuple[int, int]:
+            response = await self._ask_coordinator(InitProducerIdRequest(transactional_id, _TRANSACTION_SECONDS * 1000))
+            check(response.error_code, transactional_id)
+            return response.producer_id, response.producer_epoch
 
-    def _lost(self, topic: str, records: Sequence[Outgoing]) -> Undeliverable:
-        self._counts.pop(topic, None)
-        return Undeliverable([record for record in records if record.topic == topic], _MISSING)
-
-    def pack(self, records: Sequence[Outgoing]) -> tuple[Iterator[_Parcel], _Parcel]:
-        """The batches, and the one with the last record. Every partition's first batch comes before any second."""
-        by_place: dict[tuple[str, int], list[_Parcel]] = {}
-        for record in records:
-            topic, partition = record.topic, record.partition
-            if partition is None:
-                partition = partition_of(record.key, self._counts.get(topic, 1))
-            size = _size(record)
-            parcels = by_place.setdefault((topic, partition), [])
-            if not parcels or parcels[-1].size_bytes + size > self._batch_bytes.get(topic, _BATCH_BYTES):
-                parcels.append(_Parcel(Place(topic, partition)))
-            parcels[-1].records.append(record)
-            parcels[-1].size_bytes += size
-        return (parcel for row in zip_longest(*by_place.values()) for parcel in row if parcel), parcels[-1]
-
-    def explain(self, error: BaseException, parcel: _Parcel, records: Sequence[Outgoing]) -> BaseException:
-        topic = parcel.place.topic
-        if not isinstance(error, errors.MessageSizeTooLargeError | errors.RecordListTooLargeError):
-            return error
-        if len(parcel.records) > 1:
-            self._batch_bytes[topic] = min(parcel.size_bytes // 4, self._batch_bytes.get(topic, _BATCH_BYTES))
-            return _BatchTooLarge(f"The topic {topic} takes only smaller batches.")
-        is_compressed = parcel.size_bytes > _COMPRESS_ABOVE_BYTES  # Then its size says nothing of the others.
-        larger = [record for record in records if record.topic == topic and _size(record) >= parcel.size_bytes]
-        return Undeliverable(parcel.records if is_compressed else larger, "is too small for the record", too_large=True)
-
-
-def _size(record: Outgoing) -> int:
-    size = _RECORD_OVERHEAD_BYTES + len(record.key or b"") + len(record.value or b"")
-    for name, value in record.headers:
-        size += 10 + len(name) + len(value or b"")
-    return size
-
-
-class Producer:
-    """With a transactional id it is a `Writer`. After any error it is spent."""
-
-    def __init__(self, connection: Connection, destinations: Destinations, transactional_id: str | None) -> None:
-        self._destinations = destinations
-        self._is_transactional = transactional_id is not None
-        self._producer = AIOKafkaProducer(
-            **connection,
-            client_id="callyard",
-            acks="all",
-            transactional_id=transactional_id,
-            transaction_timeout_ms=_TRANSACTION_SECONDS * 1000,
-            request_timeout_ms=CALL_SECONDS * 1000,
-            retry_backoff_ms=30,
-        )
-
-    async def start(self) -> None:
+        self.transactional_id = transactional_id
+        self._sequences: dict[Place, int] = {}
         try:
-            async with bounded("start a producer"):
-                await self._producer.start()
+            self._producer = await self.cluster.retrying("start a producer", ask)
         except BaseException:
             await self.close()
             raise
 
     async def commit(self, records: Sequence[Outgoing]) -> int:
-        await self._destinations.check(records)
+        parcels = await self.destinations.pack(records, transactional=True)
+        for parcel in parcels:  # Sequence numbers let a broker drop a parcel that it is sent twice.
+            sequence = self._sequences.get(parcel.place, 0)
+            parcel.seal(*self._producer, sequence)
+            self._sequences[parcel.place] = (sequence + len(parcel.records)) % 2**31
+        delivery = _Delivery(self, records, parcels)
+        async with bounded("write", _TRANSACTION_SECONDS):
+            await self.cluster.persist(lambda: self._begin(delivery))
+            await self.cluster.persist(delivery.attempt)
+            await self.cluster.persist(self._end)
+        return delivery.offsets[parcels[-1]] + len(parcels[-1].records) - 1
+
+    async def _begin(self, delivery: _Delivery) -> None:
+        parcels = {parcel.place: parcel for parcel in delivery.parcels}
+        topics = by_topic({place: place.partition for place in parcels})
+        response = await self._ask_coordinator(
+            AddPartitionsToTxnRequest(self.transactional_id, *self._producer, topics)
+        )
+        for topic, partitions in response.errors:
+            for partition, error_code in partitions:
+                if error_code not in (0, errors.OperationNotAttempted.errno):  # The second: another one is at fault.
+                    await delivery.refuse(parcels[Place(topic, partition)], error_code)
+
+    async def _end(self) -> None:
         try:
-            return await self._watch(self._write(records), records)
-        except errors.TopicAuthorizationFailedError as error:
-            named = error.args[0]
-            topic = named if isinstance(named, str) else min(named)
-            raise Undeliverable([record for record in records if record.topic == topic], _MISSING) from None
-        # aiokafka asserts when a fatal error has changed the transaction's state under it.
-        except (errors.KafkaError, errors.IllegalOperation, OSError, AssertionError) as error:
-            raise translate(error, "write") from error
+            response = await self._ask_coordinator(EndTxnRequest(self.transactional_id, *self._producer, True))
+        except errors.KafkaConnectionError as error:
+            # It may still arrive. Asked twice, the broker could commit half of the next transaction.
+            raise LogError("Could not write: the answer to a commit was lost.") from error
+        check(response.error_code)
 
-    async def _watch(self, writing: Awaitable[T], records: Sequence[Outgoing]) -> T:
-        """Bound a write, and look into a slow one: a deleted topic shows itself in no other way."""
-        task = asyncio.ensure_future(writing)
-        try:
-            async with asyncio.timeout(_TRANSACTION_SECONDS):
-                while not (await asyncio.wait([task], timeout=1))[0]:
-                    await self._destinations.check(records, afresh=True)
-            return task.result()
-        finally:
-            await stop(task)
-
-    async def _write(self, records: Sequence[Outgoing]) -> int:
-        producer = self._producer
-        parcels, last = self._destinations.pack(records)
-        if self._is_transactional:
-            await producer.begin_transaction()
-        sent: list[tuple[_Parcel, asyncio.Future[Any]]] = []
-        try:
-            for parcel in parcels:
-                topic, partition = parcel.place
-                sent.append((parcel, await producer.send_batch(self._build(parcel), topic, partition=partition)))
-            # `commit_transaction` does not notice a failed send, so each one is awaited first.
-            offset = await self._confirm(sent, last, records)
-        except BaseException:
-            for _, delivery in sent:
-                workarounds.ignore_outcome(delivery)
-            raise
-        if self._is_transactional:
-            await producer.commit_transaction()
-        return offset
-
-    async def _confirm(self, sent: list[tuple[_Parcel, Any]], last: _Parcel, records: Sequence[Outgoing]) -> int:
-        offset = -1
-        for parcel, delivery in sent:
-            try:
-                first_offset = (await delivery).offset
-            except errors.KafkaError as error:
-                raise self._destinations.explain(error, parcel, records) from None
-            if parcel is last:
-                offset = first_offset + len(parcel.records) - 1
-        return offset
-
-    def _build(self, parcel: _Parcel) -> Any:
-        codec = DefaultRecordBatch.CODEC_ZSTD if parcel.size_bytes > _COMPRESS_ABOVE_BYTES else 0
-        batch = BatchBuilder(2**30, codec, is_transactional=self._is_transactional)
-        for record in parcel.records:
-            batch.append(timestamp=None, key=record.key, value=record.value, headers=list(record.headers))
-        batch.close()
-        return batch
+    async def _ask_coordinator(self, request: Any) -> Any:
+        return await self.lines.ask(await self.cluster.transaction_coordinator(self.transactional_id), request)
 
     async def close(self) -> None:
-        await workarounds.abandon(self._producer)
+        self.lines.close()
 
 
-class Publisher:
+class Publisher(_Sender):
     """Publishes for many callers at once: what gathers during one round trip goes out in the next."""
 
-    def __init__(self, connection: Connection, destinations: Destinations) -> None:
-        self._connection, self._destinations = connection, destinations
-        self._producer: Producer | None = None
+    def __init__(self, cluster: Cluster, lines: Lines, destinations: Destinations) -> None:
+        super().__init__(cluster, lines, destinations)
         self._waiting: list[tuple[Sequence[Outgoing], asyncio.Future[None]]] = []
         self._arrived = Signal()
         self._task: asyncio.Task[None] | None = None
@@ -221,27 +167,22 @@ class Publisher:
                     continue
                 if error is None:
                     done.set_result(None)
-                elif isinstance(error, _BatchTooLarge) or (culprits and culprits.isdisjoint(records)):
+                elif isinstance(error, BatchTooLarge) or (culprits and culprits.isdisjoint(records)):
                     self._waiting.append((records, done))
                 else:
                     done.set_exception(error)
 
     async def _send(self, records: list[Outgoing]) -> Exception | None:
         try:
-            if self._producer is None:
-                self._producer = Producer(self._connection, self._destinations, None)
-                await self._producer.start()
-            await self._producer.commit(records)
+            parcels = await self.destinations.pack(records, transactional=False)
+            for parcel in parcels:
+                parcel.seal()
+            await self.cluster.retrying("write", _Delivery(self, records, parcels).attempt)
         except Exception as error:
-            await self._drop_producer()
+            self.lines.close()  # One of them may still be waiting for an answer.
             return error
         return None
 
-    async def _drop_producer(self) -> None:
-        if producer := self._producer:
-            self._producer = None
-            await producer.close()
-
     async def close(self) -> None:
         await stop(self._task)
-        await self._drop_producer()
+        self.lines.close()

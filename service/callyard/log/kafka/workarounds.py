@@ -4,19 +4,15 @@ Each has a test that fails once it is no longer needed.
 """
 
 import asyncio
-from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 from aiokafka import AIOKafkaClient, errors
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
-from aiokafka.producer import sender
 from aiokafka.protocol.commit import OffsetFetchResponse_v2, OffsetFetchResponse_v3
 
 from callyard.log.kafka import header_names
 
-ORIGINAL_BACKOFF_SECONDS = sender.BACKOFF_OVERRIDE
 original_contains_abort_marker = PartitionRecords._contains_abort_marker
 original_send_to_coordinator = GroupCoordinator._send_req
 original_bootstrap = AIOKafkaClient.bootstrap
@@ -55,8 +51,6 @@ def apply() -> None:
     AIOKafkaClient.bootstrap = _bootstrap
     PartitionRecords._contains_abort_marker = _contains_abort_marker
     GroupCoordinator._send_req = _send_to_coordinator
-    # A transaction that follows another at once is told to wait for its markers, which takes about a millisecond.
-    sender.BACKOFF_OVERRIDE = 0.002
 
 
 def generation_of(consumer: Any) -> tuple[int, str]:
@@ -79,23 +73,3 @@ def client_of(admin: Any) -> Any:
 def ignore_outcome(future: asyncio.Future[Any]) -> None:
     """asyncio would report an exception that nobody has looked at."""
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
-
-
-async def abandon(producer: Any) -> None:
-    """Drop a producer at once. `stop` first flushes, and waits for ever if a record cannot be delivered."""
-    producer._closed = True
-    accumulator, transactions = producer._message_accumulator, producer._txn_manager
-    batches = [*accumulator._pending_batches, *chain.from_iterable(accumulator._batches.values())]
-    accumulator._pending_batches.update(batches)  # A batch that was being retried expects to be found there.
-    accumulator.fail_all(errors.ProducerClosed())
-    if task := producer._sender.sender_task:
-        # The first cancellation only makes the sender wait for its requests; each later one ends one of those.
-        for _ in range(50):
-            if not task.cancel():
-                break
-            await asyncio.sleep(0)
-    waiters = [waiter for batch in batches for waiter in (batch.future, batch._drain_waiter)]
-    for future in filter(None, [task, transactions and transactions._transaction_waiter, *waiters]):
-        ignore_outcome(future)
-    with suppress(Exception):
-        await producer.client.close()

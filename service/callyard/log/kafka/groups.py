@@ -1,4 +1,4 @@
-"""Reading from Kafka, alone or as a member of a group."""
+"""Being a member of a consumer group, and reading as one."""
 
 import asyncio
 import time
@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, errors
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
 from callyard.log.kafka import workarounds
 from callyard.log.kafka.cluster import Cluster
 from callyard.log.kafka.connection import Connection
-from callyard.log.kafka.faults import CALL_SECONDS, bounded, translate
+from callyard.log.kafka.faults import translate
 from callyard.log.port import Batch, Commit, Listener, LogError, Place
 from callyard.waiting import stop
 
@@ -24,33 +24,11 @@ _REBALANCE_SECONDS = 15
 _METADATA_SECONDS = 5  # Only fresh metadata tells a group that its topic has grown, or has been made again.
 
 
-class KafkaReader:
+class _Assignment:
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self._positions: dict[Any, int] = {}
         self._swept_at = 0.0
-
-    @classmethod
-    async def open(cls, connection: Connection, positions: Mapping[Place, int]) -> "KafkaReader":
-        consumer = AIOKafkaConsumer(
-            **connection,
-            **_FETCHING,
-            client_id="callyard",
-            request_timeout_ms=CALL_SECONDS * 1000,
-            consumer_timeout_ms=1000,
-        )
-        reader = cls(consumer)
-        reader._positions = {TopicPartition(*place): offset for place, offset in positions.items()}
-        try:
-            async with bounded("start reading"):
-                consumer.assign(list(reader._positions))
-                await consumer.start()
-        except BaseException:
-            await reader.close()
-            raise
-        for place, offset in reader._positions.items():
-            consumer.seek(place, offset)
-        return reader
 
     async def poll(self, seconds: float) -> list[Batch]:
         try:
@@ -67,9 +45,6 @@ class KafkaReader:
                 self._positions[place] = position = found[place][-1].offset + 1 if position is None else position
                 batches.append(Batch(Place(*place), found.get(place, ()), position))
         return batches
-
-    async def close(self) -> None:
-        await _close_quietly(self._consumer.stop())
 
 
 async def _close_quietly(closing: Awaitable[None]) -> None:
@@ -92,7 +67,7 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
         self._cluster, self._group, self._listener, self._reads = cluster, group, listener, reads
         self._generation = (-1, "")
         self._failure: Exception | None = None
-        self._reader: KafkaReader | None = None
+        self._reader: _Assignment | None = None
         self._is_stable = False
         # Readers may share a group with other clients, and range is the assignor that they all offer. aiokafka's
         # sticky one keeps its memory on the class. Offering both would make it join twice, and rebalance for ever.
@@ -140,7 +115,7 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
         consumer = self._subscriber.consumer
         self._generation = workarounds.generation_of(consumer)
         self._sticky.on_generation_assignment(self._generation[0])
-        self._reader, self._is_stable = KafkaReader(consumer), True
+        self._reader, self._is_stable = _Assignment(consumer), True
         consumer.pause(*assigned)  # Records would otherwise arrive while the listener is still at work.
         await self._tell(self._listener.assigned(sorted(place.partition for place in assigned)))
         if self._reads:

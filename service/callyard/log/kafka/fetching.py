@@ -1,0 +1,135 @@
+"""Reading from given positions, with aiokafka's requests and record parser.
+
+Its consumer has no fetch sessions, so it lists every partition in each request and is told of every one in return.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from aiokafka import TopicPartition, errors
+from aiokafka.consumer import fetcher
+from aiokafka.protocol.api import Request
+from aiokafka.protocol.fetch import FetchRequest_v11
+
+from callyard.log.kafka.cluster import Cluster, by_topic
+from callyard.log.kafka.faults import check, is_passing, translate
+from callyard.log.kafka.lines import Broker, Lines
+from callyard.log.port import Batch, LogError, Place
+from callyard.waiting import Signal, stop
+
+WAIT_MS = 1000
+_PARTITION_BYTES = 2**20
+_RESPONSE_BYTES = 50 * 2**20
+_RETRY_SECONDS = 0.1
+
+
+class _Fetch(Request[FetchRequest_v11]):  # type: ignore[misc]
+    API_KEY = FetchRequest_v11.API_KEY
+
+    def __init__(self, session_id: int, epoch: int, positions: Mapping[Place, int]) -> None:
+        topics = by_topic({place: (place.partition, -1, at, -1, _PARTITION_BYTES) for place, at in positions.items()})
+        self._struct = FetchRequest_v11(
+            -1, WAIT_MS, 1, _RESPONSE_BYTES, fetcher.READ_COMMITTED, session_id, epoch, topics, [], ""
+        )
+
+    def build(self, _: object) -> Any:
+        return self._struct
+
+
+class _Session:
+    """What one broker remembers of a reader's last fetch, so that the next one names only what has moved."""
+
+    def __init__(self) -> None:
+        self._id = self._epoch = 0
+        self._known: dict[Place, int] = {}
+
+    async def fetch(self, lines: Lines, broker: Broker | None, positions: dict[Place, int]) -> Any:
+        known, self._known = self._known, {}  # After any fault, the next fetch starts a new session.
+        if known.keys() != positions.keys():
+            known, self._epoch = {}, 0
+        moved = {place: position for place, position in positions.items() if known.get(place) != position}
+        response = await lines.ask(broker, _Fetch(self._id, self._epoch, moved))
+        if response.session_id:  # A broker may have no room for a session, or may have dropped this one.
+            self._id, self._epoch, self._known = response.session_id, self._epoch % (2**31 - 1) + 1, positions
+        elif not self._epoch:
+            check(response.error_code)
+        return response
+
+
+class KafkaReader:
+    """One fetch at a time from each leader, and only while somebody polls."""
+
+    def __init__(self, cluster: Cluster, lines: Lines, positions: Mapping[Place, int]) -> None:
+        self._cluster, self._lines, self._positions = cluster, lines, dict(positions)
+        self._places = cluster.by_leader(positions)
+        self._sessions: dict[Broker | None, _Session] = {}
+        self._fetches: dict[Broker | None, asyncio.Task[None]] = {}
+        self._batches: list[Batch] = []
+        self._failure: Exception | None = None
+        self._fetched = Signal()
+
+    async def poll(self, seconds: float) -> list[Batch]:
+        if not self._batches and not self._failure:
+            for leader in self._places.keys() - self._fetches.keys():
+                self._fetches[leader] = asyncio.create_task(self._fetch_from(leader))
+            await self._fetched.wait(seconds)
+        if self._failure and not self._batches:
+            raise translate(self._failure, "read") from self._failure
+        batches, self._batches = self._batches, []
+        return batches
+
+    async def _fetch_from(self, leader: Broker | None) -> None:
+        try:
+            if not await self._try_fetch(leader):
+                await asyncio.sleep(_RETRY_SECONDS)
+                await self._cluster.partition_counts({place.topic for place in self._positions})
+                self._places = self._cluster.by_leader(self._positions)
+        except LogError:  # The cluster is down, and will be asked again.
+            pass
+        except Exception as error:
+            self._failure = error
+        finally:
+            del self._fetches[leader]
+            self._fetched.notify()
+
+    async def _try_fetch(self, leader: Broker | None) -> bool:
+        """False if the leaders may have changed. A partition's fault does not hold up the others."""
+        positions = {place: self._positions[place] for place in self._places.get(leader, ())}
+        try:
+            response = await self._sessions.setdefault(leader, _Session()).fetch(self._lines, leader, positions)
+        except errors.KafkaError as error:
+            if is_passing(error):
+                return False
+            raise
+        is_sound = True
+        for topic, partitions in response.topics:
+            for partition, error_code, _, _, _, aborted, _, data in partitions:
+                place = Place(topic, partition)
+                if self._positions[place] != positions[place]:  # Its new leader has been quicker.
+                    continue
+                if error_code == errors.OffsetOutOfRangeError.errno:
+                    self._move(place, [], (await self._cluster.starts([place]))[place])
+                elif error_code and is_passing(errors.for_code(error_code)()):
+                    is_sound = False
+                elif error_code:
+                    check(error_code, topic)
+                elif data:
+                    self._unpack(place, data, aborted)
+        return is_sound
+
+    def _unpack(self, place: Place, data: bytes, aborted: Any) -> None:
+        found = fetcher.PartitionRecords(
+            TopicPartition(*place), fetcher.MemoryRecords(data), aborted, self._positions[place],
+            key_deserializer=None, value_deserializer=None, check_crcs=True, isolation_level=fetcher.READ_COMMITTED,
+        )  # fmt: skip
+        self._move(place, list(found), found.next_fetch_offset)
+
+    def _move(self, place: Place, records: list[Any], position: int) -> None:
+        self._positions[place] = position
+        self._batches.append(Batch(place, records, position))
+        self._fetched.notify()
+
+    async def close(self) -> None:
+        await stop(*self._fetches.values())
+        self._lines.close()
