@@ -8,6 +8,7 @@ resources:
   - worker.yaml
   - executor.yaml
 
+# To turn one on, uncomment its line and delete the brackets.
 components: []
 #  - components/alerts
 #  - components/keda
