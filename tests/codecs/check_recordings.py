@@ -19,7 +19,7 @@ from callyard.codecs import CODECS
 from callyard.codecs.codec import Dialect
 from callyard.codecs.faults import ProviderFault
 from callyard.correlator.offer import Arguments
-from callyard.models.endpoint import read_reply
+from callyard.models.replies import read_reply
 from callyard.neutral import Message, Prompt
 from callyard.records.jsontext import dumps
 

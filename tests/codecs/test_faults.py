@@ -5,7 +5,7 @@ import pytest
 
 from callyard.codecs import CODECS
 from callyard.codecs.faults import ProviderFault, retry_after_seconds
-from callyard.models.endpoint import read_reply
+from callyard.models.replies import read_reply
 from tests.codecs.wire import APIS, CHAT, read
 
 

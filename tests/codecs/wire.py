@@ -6,7 +6,7 @@ import httpx
 
 from callyard.codecs import CODECS
 from callyard.codecs.codec import Dialect
-from callyard.models.endpoint import read_reply
+from callyard.models.replies import read_reply
 from callyard.neutral import Prompt
 from callyard.records.jsontext import dumps
 

@@ -3,31 +3,25 @@
 import asyncio
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any
 
 import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
-from httpx_sse import EventSource
 
 from callyard.codecs import CODECS
-from callyard.codecs.codec import Codec, Dialect, described
-from callyard.codecs.faults import ProviderFault, classify, raise_if_error, retry_after_seconds
+from callyard.codecs.codec import Dialect, described
+from callyard.codecs.faults import ProviderFault
+from callyard.models.replies import OnText, read_reply
 from callyard.models.settings import ModelSettings
 from callyard.neutral import Message, Prompt, Reply
-from callyard.records.jsontext import BadJson, Json, clip, dumps, loads, to_text
+from callyard.records.jsontext import Json, clip, dumps, to_text
 
-MAX_REPLY_BYTES = 64_000_000
 _KEY_LIFETIME_SECONDS = 10  # A mounted key may be rotated under a running worker.
 _CONNECT_TIMEOUT = {"timeout": {"connect": 10.0}}
 _FIRST_VERSION_WITHOUT_SAMPLING = "2026-10-21"
-_MALFORMED = (LookupError, TypeError, AttributeError, ValueError)
-
-OnText = Callable[[str], None]
 
 
 class Endpoint:
@@ -93,7 +87,10 @@ class Endpoint:
             self._read_key()
         body, cap = self.encode(prompt)
         content = bytes(memoryview(dumps(body)))  # orjson's own buffer is 4 kB at least, and this one lives long.
-        request = httpx.Request("POST", self._url, headers=self._headers, content=content, extensions=_CONNECT_TIMEOUT)
+        # As a stream, to which httpx adds no headers: aiohttp writes those of host and length in a tenth of the time.
+        request = httpx.Request("POST", self._url, stream=httpx.ByteStream(content), extensions=_CONNECT_TIMEOUT)
+        request.read()
+        request.headers = self._headers
         del body
         key = self._key  # It may be rotated before the reply comes.
         try:
@@ -132,65 +129,3 @@ def _with_instruction(prompt: Prompt, text: str) -> Prompt:
 def _merged(defaults: Json, body: Json) -> Json:
     shared = [name for name in defaults if isinstance(defaults[name], dict) and isinstance(body.get(name), dict)]
     return defaults | body | {name: defaults[name] | body[name] for name in shared}
-
-
-async def read_reply(codec: Codec, response: httpx.Response, on_text: OnText) -> Reply:
-    """The reply's own type says whether it is a stream, since some servers ignore what was asked."""
-    status, headers = response.status_code, response.headers
-    try:
-        if status == 200 and "text/event-stream" in headers.get("content-type", ""):
-            return codec.decode(await _assemble(codec, response, on_text))
-        data = b"".join([chunk async for chunk in _bounded(response)])
-        if status != 200:
-            raise classify(status, _error_body(data), headers.get("x-should-retry"))
-        if not data or data.isspace():  # A busy gateway sends blank lines to keep the connection, then gives up.
-            raise ProviderFault("passing", "The reply was empty.")
-        reply = codec.decode(_checked(data))
-    except ProviderFault as fault:
-        fault.retry_after_seconds = max(fault.retry_after_seconds, retry_after_seconds(headers, time.time()))
-        raise
-    except _MALFORMED as error:
-        raise ProviderFault("bad_output", f"The reply is not in the configured format ({error!r}).") from None
-    on_text(reply.message.text)
-    return reply
-
-
-def _checked(data: bytes) -> Any:
-    body = loads(data, strict=False, exact=True)
-    raise_if_error(body[0] if isinstance(body, list) else body)
-    return body
-
-
-def _error_body(data: bytes) -> Any:
-    try:
-        return loads(data, strict=False)
-    except BadJson:
-        return data.decode(errors="replace")
-
-
-async def _bounded(response: httpx.Response, ending: bytes = b"") -> AsyncIterator[bytes]:
-    size, is_encoded = 0, "content-encoding" in response.headers
-    assert isinstance(response.stream, httpx.AsyncByteStream)
-    # httpx's decoding layers cost as much as the exchange, and only a server that ignores `identity` needs them.
-    async for chunk in response.aiter_bytes() if is_encoded else response.stream:
-        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-            raise ProviderFault("final", f"The reply is larger than {MAX_REPLY_BYTES:,} bytes.")
-        yield chunk
-    yield ending
-
-
-async def _assemble(codec: Codec, response: httpx.Response, on_text: OnText) -> Json:
-    # Some servers leave out the blank line that closes their last event.
-    framed = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=_bounded(response, b"\n\n"))
-    assembler, saw_done = codec.assembler(), False
-    async for event in EventSource(framed).aiter_sse():
-        if event.data == "[DONE]":
-            saw_done = True
-        elif event.data:
-            try:
-                on_text(assembler.feed(_checked(event.data.encode())))
-            except BadJson:
-                raise ProviderFault("passing", "The stream broke off in the middle of an event.") from None
-    if (body := assembler.finish(saw_done=saw_done)) is None:
-        raise ProviderFault("passing", "The stream ended before the reply did.")
-    return body
