@@ -171,6 +171,20 @@ async def test_a_member_resumes_from_the_groups_commit_and_cannot_commit_once_it
     await second.close()
 
 
+async def test_a_member_can_go_back_behind_the_groups_commit(log, topic):
+    place, seat = Place(topic, 0), Seat()
+    await log.publish([out(topic, b"first"), out(topic, b"second")])
+    await log.commit(topic, {place: Commit(2)})
+    member = await log.join(topic, topic, seat)
+    await until(lambda: seat.partitions)
+    member.rewind(place)
+    found = []
+    while not found:
+        found = [record.value for batch in await member.poll(1) for record in batch.records]
+    await member.close()
+    assert found == [b"first", b"second"]
+
+
 async def test_a_group_with_no_members_keeps_commits(log, topic):
     await log.commit(f"{topic}.notes", {Place(topic, 2): Commit(7, "x" * 4000)})
     assert await log.committed(f"{topic}.notes", [Place(topic, 2)]) == {Place(topic, 2): Commit(7, "x" * 4000)}

@@ -9,7 +9,7 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions
 
 from callyard import CallyardError
 from callyard.log.layout import create_tool_topics, create_topics
-from callyard.log.port import Place, Topic, partition_of
+from callyard.log.port import Commit, Place, Topic, partition_of
 from callyard.log.reading import places_of
 from callyard.testing import call
 from callyard.worker.transactions import Transactions
@@ -183,6 +183,24 @@ async def test_topics_that_are_made_again_are_read_from_their_start(yard, admin)
     ids = [await yard.submit(call("get_weather", city="After")) for _ in range(5)]
     await yard.start_worker()
     assert [(await yard.result(id)).content for id in ids] == ["rain in After"] * 5
+
+
+async def test_a_commit_from_a_topics_earlier_life_hides_no_call(empty_yard, monkeypatch):
+    yard, topic = empty_yard, empty_yard.topics.tool("get_weather")
+    await yard.list_tool("get_weather")
+    await yard.start_worker()
+    places = await places_of(yard.log, topic)
+    await yard.log.commit(topic, dict.fromkeys(places, Commit(1)))
+    empty, ends = await yard.log.ends(places), yard.log.ends
+    id = await yard.submit(call("get_weather", city="After"), tools=["get_weather"])
+    await yard.first("tools.get_weather")
+
+    async def ends_before_the_call(asked, **options):
+        return empty if list(asked) == places else await ends(asked, **options)
+
+    monkeypatch.setattr(yard.log, "ends", ends_before_the_call)
+    await yard.start_executor()
+    assert (await yard.result(id)).content == "rain in After"
 
 
 @on_kafka

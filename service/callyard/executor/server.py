@@ -103,6 +103,7 @@ class ToolServer:
             share.take_up(Ledger.of(committed.get(place, Commit(0))))
             if share.ledger.read_to > ends[place]:
                 share = self._start_afresh(place)
+                self.member.rewind(place)  # The group's commit may be of the old topic too.
             share.errands += [self._tasks.spawn(share.watch(holder, self._changed)) for holder in share.ledger.holders]
             self.owned[place.partition] = share
         self._commits.known, self.is_assigned = committed, True

@@ -207,13 +207,13 @@ class MemoryReader:
     def __init__(self, log: MemoryLog, positions: dict[Place, int], rosters: list[dict["MemoryReader", None]]) -> None:
         self.changed = Signal()
         self._log = log
-        self._positions = positions
+        self.positions = positions
         self._rosters = rosters
         for roster in rosters:
             roster[self] = None
 
     def move_to(self, positions: dict[Place, int]) -> None:
-        self._positions = positions
+        self.positions = positions
         self.changed.notify()
 
     async def poll(self, seconds: float) -> list[Batch]:
@@ -226,7 +226,7 @@ class MemoryReader:
 
     def _take(self, *, peek: bool) -> list[Batch]:
         batches = []
-        for place, position in self._positions.items():
+        for place, position in self.positions.items():
             stored = self._log.partitions[place]
             if position == len(stored):
                 continue
@@ -234,7 +234,7 @@ class MemoryReader:
             if (end := self._log.first_held(place, start, 1 if peek else _RECORDS_PER_POLL)) != position:
                 batches.append(Batch(place, [r for r in stored[start:end] if r and r.is_visible], end))
         if not peek:
-            self._positions |= {batch.place: batch.next_offset for batch in batches}
+            self.positions |= {batch.place: batch.next_offset for batch in batches}
         return batches
 
     async def close(self) -> None:

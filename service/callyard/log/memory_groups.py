@@ -80,6 +80,8 @@ class Group:
 
 
 class _MovableReader(Reader, Protocol):
+    positions: dict[Place, int]
+
     def move_to(self, positions: dict[Place, int]) -> None: ...
 
 
@@ -126,6 +128,9 @@ class MemoryMember:
 
     async def poll(self, seconds: float) -> list[Batch]:
         return await self._reader.poll(seconds)
+
+    def rewind(self, place: Place) -> None:
+        self._reader.move_to(self._reader.positions | {place: 0})
 
     async def commit(self, offsets: Mapping[Place, Commit]) -> None:
         generation = self._generation

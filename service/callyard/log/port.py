@@ -101,6 +101,9 @@ class Listener(Protocol):
 class Member(Reader, Protocol):
     """Reads its share of a topic, from the group's commits. Closing it leaves the group, with no `revoked`."""
 
+    def rewind(self, place: Place) -> None:
+        """Read one of its partitions from the oldest record, whatever the group has committed."""
+
     async def commit(self, offsets: Mapping[Place, Commit]) -> None:
         """Fails if the group has moved on without this member."""
 

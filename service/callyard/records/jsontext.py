@@ -18,7 +18,6 @@ Verbatim = orjson.Fragment
 
 # Escaped backslashes and whole pairs are matched so that they are stepped over.
 _SURROGATE_ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})")
-_SURROGATE_HINT = re.compile(rb"\\u[dD]")
 
 
 class BadJson(ValueError):
@@ -32,8 +31,6 @@ def loads(data: bytes, *, strict: bool = True, exact: bool = False) -> Any:
     decimal, as an object that only `dumps` understands.
     """
     data = data.removeprefix(b"\xef\xbb\xbf")
-    if _SURROGATE_HINT.search(data):
-        data = _SURROGATE_ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], data)
     try:
         return jiter.from_json(
             data,
@@ -43,10 +40,17 @@ def loads(data: bytes, *, strict: bool = True, exact: bool = False) -> Any:
             float_mode="lossless-float" if exact else "float",
         )
     except ValueError as error:
+        if (mended := _without_half_pairs(data)) != data:
+            return loads(mended, strict=strict, exact=exact)
         cause = str(error).replace("recursion limit exceeded", "nested more than 200 levels deep")
         if strict and cause.startswith(("expected value", "invalid number")) and re.search(rb"NaN|Infinity", data):
             cause += " (JSON has no NaN or Infinity)"
         raise BadJson(f"not valid UTF-8 JSON: {clip(cause, 200)}") from None
+
+
+def _without_half_pairs(data: bytes) -> bytes:
+    has_surrogates = b"\\ud" in data or b"\\uD" in data
+    return _SURROGATE_ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], data) if has_surrogates else data
 
 
 def load_object(data: bytes | None, *, strict: bool = True, exact: bool = False) -> Json:

@@ -81,6 +81,7 @@ class KafkaReader:
 
     async def _fetch_from(self, leader: Broker | None) -> None:
         try:
+            await asyncio.sleep(0)  # Whatever the last records have set off goes first.
             if not await self._try_fetch(leader):
                 await asyncio.sleep(_RETRY_SECONDS)
                 await self._cluster.partition_counts({place.topic for place in self._positions})

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, errors
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition, errors
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
@@ -138,6 +138,9 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
         batches = await reader.poll(seconds)
         # A poll that straddles a rebalance may report a bare position from the assignment before it.
         return batches if self._is_stable and reader is self._reader else [batch for batch in batches if batch.records]
+
+    def rewind(self, place: Place) -> None:
+        self._subscriber.consumer.seek(TopicPartition(*place), 0)
 
     async def commit(self, offsets: Mapping[Place, Commit]) -> None:
         if self._generation[0] < 0:

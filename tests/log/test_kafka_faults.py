@@ -1,0 +1,94 @@
+"""What Kafka's readers and writers do when an answer is lost, or a broker forgets them."""
+
+import pytest
+from aiokafka import errors
+from aiokafka.protocol.produce import ProduceRequest
+from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest
+
+from callyard.log.kafka.lines import Lines
+from callyard.log.port import LogError, Outgoing, Place, Topic
+from callyard.log.reading import reading, scan
+from tests.rig.waiting import until
+from tests.rig.yard import on_kafka
+
+pytestmark = on_kafka
+
+
+@pytest.fixture
+async def places(log, prefix):
+    await log.create([Topic(prefix, 3)])
+    return [Place(prefix, partition) for partition in range(3)]
+
+
+@pytest.fixture
+def lose_first_answer(monkeypatch):
+    def lose_first_answer(kind):
+        asked, ask = [], Lines.ask
+
+        async def ask_and_lose(lines, broker, request):
+            response = await ask(lines, broker, request)
+            if isinstance(request, kind):
+                asked.append(request)
+                if len(asked) == 1:
+                    lines.close()
+                    raise errors.KafkaConnectionError
+            return response
+
+        monkeypatch.setattr(Lines, "ask", ask_and_lose)
+        return asked
+
+    return lose_first_answer
+
+
+def to(place, value):
+    return Outgoing(place.topic, None, value, partition=place.partition)
+
+
+async def values(log, places):
+    return sorted([record.value async for record in scan(log, await log.ends(places))])
+
+
+@pytest.mark.parametrize("kind", [AddPartitionsToTxnRequest, ProduceRequest])
+async def test_a_request_that_is_sent_again_writes_nothing_twice(log, places, prefix, lose_first_answer, kind):
+    writer, asked = await log.writer(prefix), lose_first_answer(kind)
+    assert await writer.commit([to(places[0], b"a"), to(places[1], b"b"), to(places[1], b"c")]) == 1
+    assert len(asked) >= 2
+    await writer.commit([to(places[1], b"d")])
+    await writer.close()
+    assert await values(log, places) == [b"a", b"b", b"c", b"d"]
+
+
+async def test_a_commit_whose_answer_is_lost_is_not_sent_again(log, places, prefix, lose_first_answer):
+    writer, asked = await log.writer(prefix), lose_first_answer(EndTxnRequest)
+    with pytest.raises(LogError, match="answer to a commit was lost"):
+        await writer.commit([to(places[0], b"a")])
+    assert (len(asked), await values(log, places)) == (1, [b"a"])
+
+
+async def test_a_write_larger_than_a_request_arrives_whole_and_in_order(log, places, prefix):
+    records = [to(places[n % 3], b"%02d" % n * 250_000) for n in range(60)]
+    writer = await log.writer(prefix)
+    assert await writer.commit(records) == 19
+    await writer.close()
+    found = [record.value async for record in scan(log, await log.ends(places[2:]))]
+    assert found == [record.value for record in records[2::3]]
+
+
+@pytest.mark.parametrize("fault", ["session dropped", "session out of step", "line cut"])
+async def test_a_reader_goes_on_where_it_was(log, places, fault):
+    found = []
+
+    async def has_found(count):
+        found.extend(record.value for batch in await reader.poll(0.05) for record in batch.records)
+        return len(found) >= count
+
+    async with reading(log, dict.fromkeys(places, 0)) as reader:
+        for number in range(6):
+            await log.publish([to(places[number % 3], b"%d" % number)])
+            await until(lambda: has_found(number + 1))  # noqa: B023
+            [session] = reader._sessions.values()
+            session._id ^= fault == "session dropped"
+            session._epoch += 7 * (fault == "session out of step")
+            if fault == "line cut":
+                reader._lines.close()
+    assert found == [b"0", b"1", b"2", b"3", b"4", b"5"]
