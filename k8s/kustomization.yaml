@@ -8,8 +8,7 @@ resources:
   - worker.yaml
   - executor.yaml
 
-# To turn one on, uncomment its line and delete the brackets.
-components: []
+components: # To turn one on, uncomment its line.
 #  - components/alerts
 #  - components/keda
 #  - components/network-policies

@@ -106,7 +106,8 @@ def test_lists_and_dates_are_read_as_people_type_them(load):
         (f'{LOCAL}anthropic_version = "31.01.2024"', "must be a date such as 2023-06-01"),
         ("brokers = 9092", "brokers: must be host:port"),
         (LOCAL.replace("ollama", "olama"), "preset must be one of openai, "),
-        (LOCAL.replace("ollama", "azure"), "models.local.base_url: Field required"),
+        (LOCAL.replace("ollama", "azure"), "models.local.base_url: the model has no address"),
+        (f'{LOCAL}reasoning_effort = "none"', "extra_body = { reasoning_effort = ... }"),
         *[(f'{LOCAL}base_url = "{url}"', "must be a URL") for url in ("localhost:1", "http://h:PORT", "http://[")],
         (f'{LOCAL}headers.x-title = "Café"', "one line of ASCII"),
         (f'{LOCAL}fallback = "other"', "models.local.fallback: no model is named 'other'"),
@@ -127,6 +128,8 @@ def test_a_mistake_in_the_file_gets_its_place_and_remedy(complaint, written, exp
         ({"HTTP_PORT": "web"}, "CALLYARD_HTTP_PORT: Input should be a valid integer"),
         ({"MODEL": "m", "MODEL_API": "chat"}, "CALLYARD_MODEL_API: Input should be 'openai-chat'"),
         ({"MODEL": "m", "MODEL_BASE_URL": "localhost"}, "CALLYARD_MODEL_BASE_URL: must be a URL"),
+        ({"MODEL": "m", "MODEL_PRESET": "olama"}, "CALLYARD_MODEL_PRESET: preset must be one of"),
+        ({"MODEL": "m", "MODEL_PRESET": "azure"}, "CALLYARD_MODEL_BASE_URL: the model has no address"),
         ({"CONFIG": "absent.toml"}, "Cannot read absent.toml"),
     ],
 )

@@ -1,11 +1,8 @@
 """Settings: from arguments, then `CALLYARD_*` variables, then a TOML file."""
 
-import logging
 import os
 import re
 import tomllib
-from collections.abc import Sequence
-from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,8 +13,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from callyard.correlator.policy import Limits
 from callyard.errors import CallyardError
 from callyard.models.settings import Api, ModelSettings, Section
-from callyard.records.base import Seconds, ToolName, field_name
+from callyard.records.base import Seconds, ToolName
 from callyard.records.topics import Topics
+from callyard.setting_faults import place_of, warn_of_misspelt_variables, worded, worded_for_only_model
 
 DEFAULT_FILE = Path("callyard.toml")
 
@@ -91,11 +89,11 @@ class Settings(BaseSettings, Limits, Section):
         path = Path(os.environ.get("CALLYARD_CONFIG") or DEFAULT_FILE)
         from_file = _read_file(path) if os.environ.get("CALLYARD_CONFIG") or path.exists() else {}
         from_variables = {name: text for name, v in EnvSettingsSource(cls)().items() if (text := str(v).strip())}
-        _warn_of_misspelt_variables()
+        warn_of_misspelt_variables(cls.model_fields)
         try:
             return cls.model_validate(from_file | from_variables | overrides)
         except ValidationError as error:
-            raise _worded(error, path, from_variables.keys() - overrides.keys()) from None
+            raise worded(error, cls.model_fields, path, from_variables.keys() - overrides.keys()) from None
 
     @cached_property
     def topics(self) -> Topics:
@@ -114,7 +112,7 @@ class Settings(BaseSettings, Limits, Section):
             raise CallyardError("No model is set: set CALLYARD_MODEL, or list [models.NAME] in callyard.toml.")
         for name, model in models.items():
             if model.fallback is not None and model.fallback not in models:
-                place = _place(("models", name, "fallback"))
+                place = place_of(("models", name, "fallback"))
                 raise CallyardError(f"{place}: no model is named {model.fallback!r}: add it, or name another.")
         default = self.model or next(iter(models))
         return {default: models[default]} | models
@@ -138,9 +136,7 @@ class Settings(BaseSettings, Limits, Section):
         try:
             return ModelSettings.model_validate({key: value for key, value in given.items() if value})
         except ValidationError as error:
-            fault = error.errors()[0]
-            variable = "_".join(["CALLYARD_MODEL", *map(str, fault["loc"])]).upper()
-            raise CallyardError(f"{variable}: {fault['msg'].removeprefix('Value error, ')}.") from None
+            raise worded_for_only_model(error) from None
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -157,46 +153,3 @@ def _read_file(path: Path) -> dict[str, Any]:
             f"{path}: {secret} never goes in this file: set CALLYARD_{secret.upper()} or {secret}_file."
         )
     return written
-
-
-def _warn_of_misspelt_variables() -> None:
-    """Only a warning, since Kubernetes and people set other variables under this prefix."""
-    known = {*map(str.upper, Settings.model_fields), "CONFIG", "MODEL_API_KEY"} - {"MODELS"}
-    given = {name.upper().removeprefix("CALLYARD_") for name in os.environ if name.upper().startswith("CALLYARD_")}
-    for name in sorted(given - known):
-        for guess in set(get_close_matches(name, known, 1, 0.78)) - given:
-            logging.getLogger("callyard").warning("CALLYARD_%s is no setting; did you mean CALLYARD_%s?", name, guess)
-
-
-def _worded(error: ValidationError, path: Path, variables: set[str]) -> CallyardError:
-    # A misspelt name also makes the right one go missing, so it is the better fault to show.
-    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    location, message = fault["loc"], fault["msg"].removeprefix("Value error, ")
-    if fault["type"] == "extra_forbidden":
-        message = _about_unknown(str(location[-1]), fault["input"], in_model=len(location) > 1)
-    elif location[0] == "models" and len(location) < 3 and fault["type"] in ("dict_type", "model_type"):
-        message = "each model is a [models.NAME] table in the settings file"
-    elif location == ("model",) and isinstance(fault["input"], dict | list):
-        message = "names the default model; define each one in a [models.NAME] table"
-    if location[0] in variables:
-        return CallyardError(f"CALLYARD_{str(location[0]).upper()}: {message}.")
-    return CallyardError(f"{path}: {_place(location)}: {message}.")
-
-
-def _about_unknown(name: str, value: Any, *, in_model: bool) -> str:
-    name = name.lower().replace("-", "_").removeprefix("callyard_")
-    here = (ModelSettings if in_model else Settings).model_fields
-    for spelling in (name, f"model_{name}", name.removeprefix("model_")):
-        if spelling in here:
-            return f"no such setting; did you mean {spelling}"
-    if in_model and name in Settings.model_fields:
-        return "not a setting of a model; move it above the first [table]"
-    if not in_model and name in ModelSettings.model_fields:
-        return "a setting of a model; move it into a [models.NAME] table"
-    if in_model and isinstance(value, dict) and "model" in value:
-        return 'no such setting; quote a name that holds a dot, as in [models."small-1.5"]'
-    return "no such setting" + "".join(f"; did you mean {guess}" for guess in get_close_matches(name, here, 1))
-
-
-def _place(location: Sequence[str | int]) -> str:
-    return repr(field_name(location))[1:-1]  # A quoted name may hold a line break.

@@ -21,10 +21,8 @@ def render(*components):
         file = shutil.copytree(K8S, Path(scratch, "k8s")) / "kustomization.yaml"
         text = file.read_text()
         for name in components:
-            text = text.replace("components: []", "components:").replace(
-                f"#  - components/{name}", f"  - components/{name}"
-            )
-        assert len(yaml.safe_load(text)["components"]) == len(components)
+            text = text.replace(f"#  - components/{name}", f"  - components/{name}")
+        assert len(yaml.safe_load(text)["components"] or []) == len(components)
         file.write_text(text)
         return list(yaml.safe_load_all(programs.run("kustomize", "build", file.parent)))
 

@@ -1,11 +1,13 @@
-"""What Kafka's readers and writers do when an answer is lost, or a broker forgets them."""
+"""What Kafka's readers and writers do when an answer is lost, a broker forgets them, or a size is too large."""
 
 import pytest
 from aiokafka import errors
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest
 
+from callyard import CallyardError, Settings
 from callyard.log.kafka.lines import Lines
+from callyard.log.layout import create_topics
 from callyard.log.port import LogError, Outgoing, Place, Topic
 from callyard.log.reading import reading, scan
 from tests.rig.waiting import until
@@ -92,3 +94,22 @@ async def test_a_reader_goes_on_where_it_was(log, places, fault):
             if fault == "line cut":
                 reader._lines.close()
     assert found == [b"0", b"1", b"2", b"3", b"4", b"5"]
+
+
+async def test_compressed_batches_are_inflated_a_few_at_a_time(log, places):
+    for number in range(12):
+        await log.publish([to(places[0], b"%02d" % number * 1_000_000)])
+    sizes = []
+    async with reading(log, {places[0]: 0}) as reader:
+        while sum(sizes) < 12:
+            sizes += [len(batch.records) for batch in await reader.poll(1)]
+    assert sizes == [2] * 6
+
+
+async def test_a_replica_count_that_cannot_hold_is_refused(log, prefix):
+    settings = Settings(topic_prefix=prefix)
+    with pytest.raises(CallyardError, match="too few brokers"):
+        await create_topics(log, settings, 1, replicas=3)
+    await create_topics(log, settings, 1, replicas=1)
+    with pytest.raises(CallyardError, match="replica count is already 1"):
+        await create_topics(log, settings, replicas=3)

@@ -1,10 +1,14 @@
 """A provider's failures, through the whole loop."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
+from structlog.testing import CapturingLogger
 
+from callyard.local_kafka import free_port
+from callyard.models import providers
 from tests.codecs.wire import ANTHROPIC, APIS, CHAT, RESPONSES, call, events, reply
 from tests.rig.model_server import chat, error, sse
 from tests.rig.waiting import until
@@ -108,3 +112,18 @@ async def test_a_redirect_is_not_followed(loop, status):
     await loop.start()
     result = await loop.ask(web.Response(status=status, headers={"location": f"{loop.server.url}/elsewhere"}))
     assert f"HTTP {status}: a redirect" in result.error.message and len(loop.sent) == 1
+
+
+async def test_an_address_where_nothing_listens_is_named_in_the_result_and_the_log(loop, monkeypatch):
+    monkeypatch.setattr(providers, "logger", logger := CapturingLogger())
+    loop.server = SimpleNamespace(url=f"http://127.0.0.1:{(port := free_port())}/v1", replies=[])
+    await loop.start(retry_seconds=0)
+    message = (await loop.ask()).error.message
+    assert message.startswith(f"main: Cannot connect to 127.0.0.1:{port} (") and message.endswith("base_url.")
+    assert {f"main: {line.kwargs['cause']}" for line in logger.calls} == {message}
+
+
+async def test_a_wrong_path_points_to_the_settings(loop):
+    await loop.start()
+    result = await loop.ask(web.Response(status=404, text="404 page not found\n"))
+    assert result.error.message == "main: HTTP 404: 404 page not found (check the model's base_url, api and id)"

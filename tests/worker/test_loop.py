@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from aiokafka.record.default_records import DefaultRecordBatch
 
 from callyard import CallyardError
 from callyard.log.port import Topic, partition_of
@@ -183,3 +184,27 @@ async def test_another_clients_partitioner_and_compression_change_nothing(yard, 
     assert [(await yard.result(id)).content for id in ids] == ["ok"] * 6
     assert any(r.partition != partition_of(r.key, yard.partitions) for r in await yard.records("requests") if r.key)
     assert (await until(lambda: yard.records("dead-letters")))[0].value == garbage
+
+
+@on_kafka
+@pytest.mark.parametrize("compression", ["gzip", "lz4", "zstd"])
+async def test_a_batch_that_inflates_too_far_is_dead_lettered_as_it_came(yard, brokers, compression, monkeypatch):
+    from confluent_kafka import Producer
+
+    monkeypatch.setattr("callyard.log.kafka.inflating.MAX_BATCH_BYTES", 5_000_000)
+    options = {"compression.type": compression, "message.max.bytes": 10**8, "transactional.id": yard.topics.prefix}
+    producer = Producer({"bootstrap.servers": brokers} | options)
+
+    def publish(value, end):
+        producer.begin_transaction()
+        producer.produce(yard.topics.requests, value, partition=0)
+        producer.flush(20)
+        end(20)
+
+    await asyncio.to_thread(producer.init_transactions, 20)
+    await asyncio.to_thread(publish, b"aborted " * 1_000_000, producer.abort_transaction)
+    await asyncio.to_thread(publish, b"committed " * 1_000_000, producer.commit_transaction)
+    assert (await yard.ask("ok")).content == "ok"
+    [letter] = await until(lambda: yard.records("dead-letters"))
+    assert b"inflates to more than" in dict(letter.headers)["callyard-reason"]
+    assert [record.value for record in DefaultRecordBatch(letter.value)] == [b"committed " * 1_000_000]

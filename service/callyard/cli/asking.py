@@ -40,12 +40,12 @@ def ask(
 
     from callyard.records.base import MAX_REQUEST_BYTES
 
-    fields = _json_object(file.read(MAX_REQUEST_BYTES + 1), "--file", MAX_REQUEST_BYTES) if file else {}
+    fields = _json_object(file.read(MAX_REQUEST_BYTES + 1), "--file") if file else {}
     given = {
         "tools": [name for names in tools or () for name in names.replace(",", " ").split()],
         "model": model,
         "request_id": id,
-        "metadata": metadata and _json_object(metadata.encode(), "--metadata", MAX_REQUEST_BYTES),
+        "metadata": metadata and _json_object(metadata.encode(), "--metadata"),
     }
     fields |= {name: value for name, value in given.items() if value}
     messages = fields.pop("messages", None) or []
@@ -70,10 +70,11 @@ def ask(
     with_client(work)
 
 
-def _json_object(data: bytes, source: str, max_bytes: int) -> dict[str, Any]:
+def _json_object(data: bytes, source: str) -> dict[str, Any]:
+    from callyard.records.base import MAX_REQUEST_BYTES
     from callyard.records.jsontext import BadJson, load_object
 
-    if len(data) > max_bytes:
+    if len(data) > MAX_REQUEST_BYTES:
         raise CallyardError(f"{source} is far larger than a request may be.")
     try:
         return load_object(data, exact=True)

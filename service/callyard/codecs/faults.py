@@ -35,6 +35,13 @@ class ProviderFault(Exception):
         self.retry_after_seconds = 0.0
 
 
+class Unreachable(ProviderFault):
+    """No reply came, so the message quotes nothing and may be logged."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("passing", message)
+
+
 def raise_if_error(body: Any) -> None:
     """Errors also arrive under HTTP 200, in a body or in the middle of a stream."""
     if body.get("error") or body.get("type") == "error" or body.get("object") == "error":
@@ -55,6 +62,8 @@ def classify(status: int, body: Any, should_retry: str | None = None) -> Provide
             message = f"{message}: {upstream}"
     if 300 <= status < 400:
         message = "a redirect, which is never followed: set base_url to the final address."
+    elif status in (404, 405):
+        message = f"{message.strip()} (check the model's base_url, api and id)"
     kind = _kind(status, " ".join(str(code).lower() for code in codes if code), message, should_retry)
     fault = ProviderFault(kind, message if status == 200 else f"HTTP {status}: {message}", status)
     if details and (delay := re.search(r'"retryDelay":"(\d+(\.\d+)?)s"', to_text(details))):  # Gemini's Retry-After.

@@ -69,6 +69,11 @@ async def create_topics(log: Log, settings: Settings, partitions: int | None = N
             f"The topics already have {existing} partitions, and the count is fixed at creation: "
             "leave --partitions out, or use a new CALLYARD_TOPIC_PREFIX."
         )
+    if replicas > 0 and (found := (await log.describe([requests])).get(requests)) and found.replicas != replicas:
+        raise CallyardError(
+            f"The topics' replica count is already {found.replicas}: leave --replicas out, "
+            "or change it with Kafka's own partition reassignment."
+        )
     count = existing or partitions or DEFAULT_PARTITIONS
     await _forget_positions_in_lost_topics(log, settings.topics)
     await _provide(log, settings, _fixed_topics(settings, count, replicas))

@@ -11,6 +11,10 @@ from callyard.errors import CallyardError
 
 Headers = Sequence[tuple[str, bytes | None]]
 
+MAX_BATCH_BYTES = 128_000_000
+NOT_INFLATED = "callyard-not-inflated"
+"""The header of a record that stands in for a compressed batch past that limit, and holds it as its value."""
+
 
 class Place(NamedTuple):
     topic: str

@@ -13,7 +13,7 @@ from httpx_aiohttp import AiohttpTransport
 
 from callyard.codecs import CODECS
 from callyard.codecs.codec import Dialect, described
-from callyard.codecs.faults import ProviderFault
+from callyard.codecs.faults import ProviderFault, Unreachable
 from callyard.models.replies import OnText, read_reply
 from callyard.models.settings import ModelSettings
 from callyard.neutral import Message, Prompt, Reply
@@ -110,12 +110,20 @@ class Endpoint:
                 async with aclosing(await self._transport.handle_async_request(request)) as response:
                     return await read_reply(self._codec, response, on_text)
         except TimeoutError:
-            raise ProviderFault("passing", f"No whole reply within {self.settings.timeout_seconds:g} s.") from None
+            raise Unreachable(f"No whole reply within {self.settings.timeout_seconds:g} s.") from None
         except (httpx.HTTPError, aiohttp.ClientError, OSError) as error:
+            if isinstance(cause := error.__cause__, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                raise Unreachable(_cannot_connect(cause)) from None
             raise ProviderFault("passing", f"{type(error).__name__}: {error}") from None
 
     async def close(self) -> None:
         await self._transport.aclose()
+
+
+def _cannot_connect(error: aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError) -> str:
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return "The server did not take the connection in time: check the model's base_url."
+    return f"Cannot connect to {error.host}:{error.port} ({error.strerror}): check the model's base_url."
 
 
 def _with_instruction(prompt: Prompt, text: str) -> Prompt:

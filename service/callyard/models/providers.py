@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import structlog
 
-from callyard.codecs.faults import ProviderFault
+from callyard.codecs.faults import ProviderFault, Unreachable
 from callyard.correlator.policy import ModelProfile
 from callyard.errors import CallyardError
 from callyard.models.endpoint import Endpoint
@@ -21,7 +21,7 @@ _MAX_BAD_OUTPUTS = 3
 _MAX_BACKOFF_SECONDS = 30
 _THROTTLED_SLOT_SECONDS = 1  # A refusal is instant, so without this even one slot would hammer the provider.
 
-log = structlog.get_logger()
+logger = structlog.get_logger()
 
 
 class Providers:
@@ -55,7 +55,8 @@ class Providers:
                 del candidates[0]
             elif failures >= _ATTEMPTS_BEFORE_FALLBACK or outcome.retry_after_seconds > 5:
                 candidates.sort(key=lambda model: not_before.get(model, 0))
-            log.warning("model call failed", model=name, kind=outcome.kind, status=outcome.status, failures=failures)
+            said = {"cause": str(outcome)} if isinstance(outcome, Unreachable) else {"status": outcome.status}
+            logger.warning("model call failed", model=name, kind=outcome.kind, failures=failures, **said)
             if not candidates:
                 code = "context_length" if outcome.kind == "context_length" else "model_error"
                 return Failure(code, f"{name}: {outcome}")

@@ -36,7 +36,9 @@ async def read_reply(codec: Codec, response: httpx.Response, on_text: OnText) ->
         fault.retry_after_seconds = max(fault.retry_after_seconds, retry_after_seconds(response.headers, time.time()))
         raise
     except _MALFORMED as error:
-        raise ProviderFault("bad_output", f"The reply is not in the configured format ({error!r}).") from None
+        raise ProviderFault(
+            "bad_output", f"The reply is not in the configured format ({error!r}): check the model's base_url and api."
+        ) from None
     on_text(reply.message.text)
     return reply
 

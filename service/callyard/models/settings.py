@@ -153,8 +153,11 @@ class ModelSettings(Section):
             try:
                 key = self.api_key_file.expanduser().read_text("utf-8-sig").strip()
             except (OSError, ValueError, RuntimeError) as error:
-                cause = type(error).__name__
-                raise CallyardError(f"Cannot read the key of {self.model} ({cause}): check api_key_file.") from None
+                # The path is left out, since it may be a key that was pasted into the wrong setting.
+                raise CallyardError(
+                    f"Cannot read the key file of {self.model} ({getattr(error, 'strerror', 'it is not UTF-8 text')}): "
+                    "check api_key_file, or CALLYARD_MODEL_API_KEY_FILE."
+                ) from None
         elif self.api_key_env:
             key = os.environ.get(self.api_key_env, "").strip()
         else:

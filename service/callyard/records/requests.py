@@ -137,10 +137,10 @@ class Request(Shape):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAMPLING_FIELDS if name in self.model_fields_set}
+        return {name: getattr(self, name) for name in SAMPLING_FIELDS if name in self.model_fields_set}
 
 
-_SAMPLING_FIELDS = (
+SAMPLING_FIELDS = (
     *("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty"),
     *("seed", "stop", "reasoning_effort"),
 )

@@ -10,7 +10,17 @@ from callyard.catalog import CatalogCopy
 from callyard.correlator.offer import Listing
 from callyard.correlator.signals import Arrival
 from callyard.log.dead_letters import ORIGIN, dead_letter, foreign_headers, origin_of
-from callyard.log.port import Batch, LogError, Outgoing, Place, Record, header, partition_of
+from callyard.log.port import (
+    MAX_BATCH_BYTES,
+    NOT_INFLATED,
+    Batch,
+    LogError,
+    Outgoing,
+    Place,
+    Record,
+    header,
+    partition_of,
+)
 from callyard.log.reading import follow
 from callyard.neutral import Failure
 from callyard.records.base import BadRecord
@@ -151,6 +161,8 @@ class Intake:
     def _reject(self, partition: Partition, record: Record, error: Exception) -> None:
         is_bug = not isinstance(error, BadRecord)
         reason = f"Callyard met a fault of its own ({type(error).__name__})" if is_bug else str(error)
+        if header(record, NOT_INFLATED) is not None:
+            reason = f"its compressed batch, kept here as it came, inflates to more than {MAX_BATCH_BYTES:,} bytes"
         origin = self._origin(record)
         self._runtime.observer.fault(
             "bug" if is_bug else "dead_letter", origin=origin, exc_info=error if is_bug else None

@@ -1,5 +1,6 @@
 """From settings to the arguments of a Kafka connection: addresses, TLS and SASL."""
 
+import os
 import ssl
 import time
 from contextlib import suppress
@@ -43,6 +44,9 @@ def connection_of_broker(broker: "KafkaBroker") -> Connection:
 
 
 def _tls(settings: Settings) -> ssl.SSLContext:
+    for name in ("tls_ca_file", "tls_cert_file", "tls_key_file"):
+        if (path := getattr(settings, name)) and not os.access(path, os.R_OK):
+            raise CallyardError(f"Cannot read the file that CALLYARD_{name.upper()} names: check its path.")
     try:
         context = ssl.create_default_context(cafile=settings.tls_ca_file)
         if settings.tls_cert_file:

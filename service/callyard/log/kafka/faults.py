@@ -25,19 +25,15 @@ _PASSING = (
 )
 
 
-class Forbidden(LogError):
-    pass
-
-
 def is_passing(error: Any) -> bool:
     return bool(error.retriable) or isinstance(error, _PASSING)
 
 
 def translate(error: Exception, doing: str) -> LogError:
     if isinstance(error, _FORBIDDEN):
-        return Forbidden(f"Kafka does not let this user {doing} ({error}): grant the ACLs of its role.")
+        return LogError(f"Kafka does not let this user {doing} ({error}): grant the ACLs of its role.")
     cause = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
-    return LogError(f"Could not {doing}: {cause}.")
+    return LogError(f"Could not {doing}: {cause.rstrip('.')}.")
 
 
 @asynccontextmanager

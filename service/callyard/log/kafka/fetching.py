@@ -14,8 +14,9 @@ from aiokafka.protocol.fetch import FetchRequest_v11
 
 from callyard.log.kafka.cluster import Cluster, by_topic
 from callyard.log.kafka.faults import check, is_passing, translate
+from callyard.log.kafka.inflating import first_batches
 from callyard.log.kafka.lines import Broker, Lines
-from callyard.log.port import Batch, LogError, Place
+from callyard.log.port import Batch, Place
 from callyard.waiting import Signal, stop
 
 WAIT_MS = 1000
@@ -84,10 +85,7 @@ class KafkaReader:
             await asyncio.sleep(0)  # Whatever the last records have set off goes first.
             if not await self._try_fetch(leader):
                 await asyncio.sleep(_RETRY_SECONDS)
-                await self._cluster.partition_counts({place.topic for place in self._positions})
-                self._places = self._cluster.by_leader(self._positions)
-        except LogError:  # The cluster is down, and will be asked again.
-            pass
+                self._places = await self._cluster.leaders_afresh(self._positions)
         except Exception as error:
             self._failure = error
         finally:
@@ -103,19 +101,21 @@ class KafkaReader:
             if is_passing(error):
                 return False
             raise
-        is_sound = True
+        is_sound, room_bytes = True, _RESPONSE_BYTES
         for topic, partitions in response.topics:
             for partition, error_code, _, _, _, aborted, _, data in partitions:
                 place = Place(topic, partition)
                 if self._positions[place] != positions[place]:  # Its new leader has been quicker.
                     continue
                 if error_code == errors.OffsetOutOfRangeError.errno:
-                    self._move(place, [], (await self._cluster.starts([place]))[place])
+                    self._move(place, [], await self._cluster.start_of(place))
                 elif error_code and is_passing(errors.for_code(error_code)()):
                     is_sound = False
                 elif error_code:
                     check(error_code, topic)
-                elif data:
+                elif data and room_bytes > 0:  # What is left out comes again with the next fetch.
+                    data, size_bytes = first_batches(data)
+                    room_bytes -= size_bytes
                     self._unpack(place, data, aborted)
         return is_sound
 

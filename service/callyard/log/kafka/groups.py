@@ -11,13 +11,14 @@ from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 from aiokafka.coordinator.assignors.sticky.sticky_assignor import StickyPartitionAssignor
 
 from callyard.log.kafka import workarounds
-from callyard.log.kafka.cluster import Cluster
+from callyard.log.kafka.admin import Admin
 from callyard.log.kafka.connection import Connection
 from callyard.log.kafka.faults import translate
+from callyard.log.kafka.fetching import WAIT_MS
 from callyard.log.port import Batch, Commit, Listener, LogError, Place
 from callyard.waiting import stop
 
-_FETCHING = {"isolation_level": "read_committed", "auto_offset_reset": "earliest", "fetch_max_wait_ms": 1000}
+_FETCHING = {"isolation_level": "read_committed", "auto_offset_reset": "earliest", "fetch_max_wait_ms": WAIT_MS}
 _SWEEP_SECONDS = 0.25
 _LONGEST_POLL_SECONDS = 1  # Markers move a position without ending a poll.
 _REBALANCE_SECONDS = 15
@@ -25,6 +26,8 @@ _METADATA_SECONDS = 5  # Only fresh metadata tells a group that its topic has gr
 
 
 class _Assignment:
+    """Reading the partitions of one generation."""
+
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self._positions: dict[Any, int] = {}
@@ -57,14 +60,12 @@ async def _close_quietly(closing: Awaitable[None]) -> None:
 class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
     """A FastStream subscriber, acknowledged by hand. It is polled, because a handler sees one message at a time."""
 
-    def __init__(
-        self, connection: Connection, cluster: Cluster, group: str, topic: str, listener: Listener, reads: bool
-    ):
+    def __init__(self, connection: Connection, admin: Admin, group: str, topic: str, listener: Listener, reads: bool):
         # Imported here because it takes half a second, which a client that joins no group should not pay.
         from faststream import AckPolicy
         from faststream.kafka import KafkaBroker
 
-        self._cluster, self._group, self._listener, self._reads = cluster, group, listener, reads
+        self._admin, self._group, self._listener, self._reads = admin, group, listener, reads
         self._generation = (-1, "")
         self._failure: Exception | None = None
         self._reader: _Assignment | None = None
@@ -145,10 +146,10 @@ class KafkaMember(ConsumerRebalanceListener):  # type: ignore[misc]
     async def commit(self, offsets: Mapping[Place, Commit]) -> None:
         if self._generation[0] < 0:
             raise LogError(f"This member has not joined {self._group} yet.")
-        await self._cluster.commit(self._group, offsets, self._generation)
+        await self._admin.commit(self._group, offsets, self._generation)
 
     async def is_current(self) -> bool:
-        return self._generation[0] >= 0 and await self._cluster.is_current(self._group, self._generation)
+        return self._generation[0] >= 0 and await self._admin.is_current(self._group, self._generation)
 
     async def close(self) -> None:
         await stop(self._joining)

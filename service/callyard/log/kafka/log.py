@@ -5,8 +5,9 @@ from typing import Self
 from weakref import WeakSet
 
 from callyard.log.kafka import workarounds
-from callyard.log.kafka.cluster import Cluster
+from callyard.log.kafka.admin import Admin
 from callyard.log.kafka.connection import Connection, connection_of
+from callyard.log.kafka.delivery import Sender
 from callyard.log.kafka.fetching import KafkaReader
 from callyard.log.kafka.groups import KafkaMember
 from callyard.log.kafka.lines import Lines
@@ -16,16 +17,15 @@ from callyard.log.port import Listener, Outgoing, Place
 from callyard.settings import Settings
 
 
-class KafkaLog(Cluster):
+class KafkaLog(Admin):
     """Use it with `async with`, or `connect` and `close` it."""
 
     def __init__(self, connection: Connection) -> None:
         workarounds.apply()
         super().__init__(connection)
-        self._connection = connection
         self._members: WeakSet[KafkaMember] = WeakSet()
         self._destinations = Destinations(self)
-        self._publisher = Publisher(self, Lines(connection), self._destinations)
+        self._publisher = Publisher(Sender(self, self._destinations, Lines(connection)))
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -42,8 +42,8 @@ class KafkaLog(Cluster):
         await self._publisher.publish(records)
 
     async def writer(self, transactional_id: str) -> KafkaWriter:
-        writer = KafkaWriter(self, Lines(self._connection), self._destinations)
-        await writer.start(transactional_id)
+        writer = KafkaWriter(Sender(self, self._destinations, Lines(self._connection), transactional_id))
+        await writer.start()
         return writer
 
     async def reader(self, positions: Mapping[Place, int]) -> KafkaReader:

@@ -15,7 +15,7 @@ _COUNTS_SECONDS = 60
 _BATCH_BYTES = 900_000
 _COMPRESS_ABOVE_BYTES = 1_040_000  # Only a record that reached us compressed can be this large.
 _RECORD_OVERHEAD_BYTES = 30
-_MAGIC = 2
+_FORMAT = 2
 
 
 class BatchTooLarge(LogError):
@@ -33,7 +33,7 @@ class Parcel:
         self.data = b""
         """The batch, once it is sealed."""
         codec = DefaultRecordBatch.CODEC_ZSTD if self.is_compressed else 0
-        self._builder: Any = DefaultRecordBatchBuilder(_MAGIC, codec, is_transactional, -1, -1, -1, most_bytes)
+        self._builder: Any = DefaultRecordBatchBuilder(_FORMAT, codec, is_transactional, -1, -1, -1, most_bytes)
 
     def add(self, record: Outgoing, now_ms: int) -> bool:
         """False if it is full. The first record always fits."""
@@ -90,7 +90,6 @@ class Destinations:
             raise _missing(topic, records)
 
     def explain(self, error: Exception, parcel: Parcel, records: Sequence[Outgoing]) -> Exception:
-        """What a broker's refusal of one parcel means for all the records of its write."""
         topic = parcel.place.topic
         if isinstance(error, errors.TopicAuthorizationFailedError):
             return _missing(topic, records)
