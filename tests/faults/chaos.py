@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -46,6 +47,7 @@ class Chaos:
         self._serving = {role: [] for role in COMMANDS}
         self._started = []
         self._repairs = []
+        self._staffing = asyncio.Lock()
 
     async def start(self, role):
         self._started.append(process := await self.processes.start(*COMMANDS[role]))
@@ -58,13 +60,15 @@ class Chaos:
             node = self.random.randrange(len(self.kafka.ports))
             await asyncio.to_thread(self.kafka.kill, node)
             return self._repair_after(15 if len(self.kafka.ports) > 1 else 2, self.kafka.start, node)
-        victim = self._serving[role].pop(self.random.randrange(len(self._serving[role])))
-        if verb == "freeze":
-            victim.send_signal(signal.SIGSTOP)
-            self._serving[role].append(victim)
-            return self._repair_after(9, lambda: victim.returncode is None and victim.send_signal(signal.SIGCONT))
-        victim.send_signal(signal.SIGKILL if verb == "kill" else signal.SIGTERM)
-        return await self.start(role)
+        async with self._staffing:
+            await self._replace_the_dead()
+            victim = self.random.choice(self._serving[role])
+            if verb == "freeze":
+                _signal(victim, signal.SIGSTOP)
+                return self._repair_after(9, _signal, victim, signal.SIGCONT)
+            self._serving[role].remove(victim)
+            _signal(victim, signal.SIGKILL if verb == "kill" else signal.SIGTERM)
+            return await self.start(role)
 
     def _repair_after(self, seconds, repair, *arguments):
         async def later():
@@ -104,10 +108,19 @@ class Chaos:
     async def keep_staffed(self):
         while True:
             await asyncio.sleep(1)
-            for role, serving in self._serving.items():
-                for process in [process for process in serving if process.returncode is not None]:
-                    serving.remove(process)
-                    await self.start(role)
+            async with self._staffing:
+                await self._replace_the_dead()
+
+    async def _replace_the_dead(self):
+        for role, serving in self._serving.items():
+            for process in [process for process in serving if process.returncode is not None]:
+                serving.remove(process)
+                await self.start(role)
+
+
+def _signal(process, number):
+    with suppress(ProcessLookupError):  # One that starts while the broker is down exits by itself.
+        process.send_signal(number)
 
 
 async def run(kafka, folder, conversations, kills, seed):
