@@ -1,14 +1,19 @@
 """What Kafka's readers and writers do when an answer is lost, a broker forgets them, or a size is too large."""
 
+import asyncio
+
 import pytest
-from aiokafka import errors
+from aiokafka import AIOKafkaProducer
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest
+from aiokafka.record.default_records import DefaultRecordBatch
 
 from callyard import CallyardError, Settings
-from callyard.log.kafka.lines import Lines
+from callyard.local_kafka import LocalKafka
+from callyard.log.kafka import KafkaLog
+from callyard.log.kafka.lines import AnswerLost, Lines
 from callyard.log.layout import create_topics
-from callyard.log.port import LogError, Outgoing, Place, Topic
+from callyard.log.port import NOT_INFLATED, LogError, Outgoing, Place, Topic
 from callyard.log.reading import reading, scan
 from tests.rig.waiting import until
 from tests.rig.yard import on_kafka
@@ -33,7 +38,7 @@ def lose_first_answer(monkeypatch):
                 asked.append(request)
                 if len(asked) == 1:
                     lines.close()
-                    raise errors.KafkaConnectionError
+                    raise AnswerLost
             return response
 
         monkeypatch.setattr(Lines, "ask", ask_and_lose)
@@ -113,3 +118,58 @@ async def test_a_replica_count_that_cannot_hold_is_refused(log, prefix):
     await create_topics(log, settings, 1, replicas=1)
     with pytest.raises(CallyardError, match="replica count is already 1"):
         await create_topics(log, settings, replicas=3)
+
+
+async def test_a_batch_of_many_records_that_inflates_too_far_is_passed_as_one(log, places, brokers, monkeypatch):
+    monkeypatch.setattr("callyard.log.kafka.inflating.MAX_BATCH_BYTES", 100_000)
+    async with AIOKafkaProducer(bootstrap_servers=brokers, compression_type="zstd", max_batch_size=2**20) as producer:
+        batch = producer.create_batch()
+        for _ in range(20):
+            batch.append(timestamp=None, key=None, value=b"x" * 10_000)
+        await (await producer.send_batch(batch, places[0].topic, partition=0))
+    await log.publish([to(places[0], b"after")])
+    stand_in, after = [record async for record in scan(log, await log.ends(places))]
+    assert (stand_in.headers[0][0], len(list(DefaultRecordBatch(stand_in.value)))) == (NOT_INFLATED, 20)
+    assert (after.offset, after.value) == (20, b"after")
+
+
+async def test_a_record_that_kafka_will_never_take_is_refused_with_its_code(log, prefix):
+    await log.create([Topic(prefix, 1, settings={"cleanup.policy": "compact"})])
+    with pytest.raises(LogError, match="with code 87"):
+        await log.publish([Outgoing(prefix, None, b"no key")])
+
+
+async def test_a_timeout_names_the_fault_that_would_not_pass(log):
+    async def never():
+        raise AnswerLost("hung up")
+
+    with pytest.raises(LogError, match=r"no answer in time, after .*hung up"):
+        await log.retrying("ask", never, 0.2)
+
+
+async def test_a_broker_that_goes_silent_is_looked_up_again(log, places, prefix):
+    await log.retrying("ask", lambda: log.transaction_coordinator(prefix), 60)
+    assert None not in await log.leaders_of(places)
+    with pytest.raises(LogError):
+        await log.retrying("ask", asyncio.Event().wait, 0.01)
+    assert (list(log.by_leader(places)), log._transaction_coordinators) == ([None], {})
+
+
+async def test_a_reader_that_is_sent_to_a_follower_moves_to_the_leader(log, tmp_path):
+    place = Place("replicated", 0)
+    with LocalKafka(tmp_path, nodes=2) as kafka:
+        async with KafkaLog({"bootstrap_servers": kafka.address.split(",")}) as log:
+            await until(lambda: _has_brokers(log, 2))
+            await log.create([Topic(place.topic, 1, 2)])
+            await log.publish([to(place, b"a")])
+            leaders = await log.leaders_of([place])
+            log._leaders[place] ^= 1
+            async with reading(log, {place: 0}) as reader:
+                assert reader._places != leaders
+                await until(lambda: reader.poll(0.05))
+                assert reader._places == leaders
+
+
+async def _has_brokers(log, count):
+    await log.partition_counts(["any"])
+    return len(log._brokers) == count

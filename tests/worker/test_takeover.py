@@ -99,9 +99,9 @@ async def test_every_gained_partition_is_fenced_before_any_is_restored(empty_yar
 
 async def test_after_an_outage_timely_results_and_approvals_beat_their_overdue_deadlines(empty_yard):
     yard = empty_yard
-    await yard.list_tool("slow", call_deadline_seconds=4)
+    await yard.list_tool("slow", call_deadline_seconds=6)
     await yard.start_executor()
-    worker = await yard.start_worker(approval_timeout_seconds=4)
+    worker = await yard.start_worker(approval_timeout_seconds=6)
     await yard.settled()
     id = await yard.submit([call("slow"), call("send_email", to="ops")], tools=["slow", "send_email"])
     sent, waiting = await yard.first("tools.slow"), await yard.first("approvals")

@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives import serialization
 from callyard.local_kafka import LocalKafka, free_port
 
 PASSWORD = "correct-horse"
+SESSION_SECONDS = 3  # Of SCRAM-SHA-256 alone.
 _MODULES = "org.apache.kafka.common.security"
 
 
@@ -56,6 +57,7 @@ class SecureBroker:
             "listeners": f"SASL_SSL://{self.sasl_address},SSL://{self.mutual_address}",
             "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL,SSL:SSL",
             "sasl.enabled.mechanisms": ",".join(logins).upper(),
+            "listener.name.sasl_ssl.scram-sha-256.connections.max.reauth.ms": SESSION_SECONDS * 1000,
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": self.folder / "broker.pem",
             "ssl.truststore.type": "PEM",

@@ -9,14 +9,18 @@ import pytest
 import trustme
 from aiohttp import BasicAuth, web
 from aiohttp.test_utils import TestServer as LoopbackServer
+from aiokafka.errors import KafkaConnectionError
+from aiokafka.protocol.metadata import MetadataRequest
 
 from callyard import Settings
 from callyard.errors import CallyardError
 from callyard.log.kafka import KafkaLog
 from callyard.log.kafka.connection import connection_of
+from callyard.log.kafka.lines import Broker, Lines
 from callyard.log.port import Outgoing, Place, Topic
 from callyard.log.reading import latest
-from tests.deploy.security.broker import PASSWORD
+from tests.deploy.security.broker import PASSWORD, SESSION_SECONDS
+from tests.rig.waiting import until
 
 WAYS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "mutual TLS", "token file", "token URL")
 
@@ -123,3 +127,18 @@ async def test_a_token_file_may_be_replaced(tmp_path):
 def test_half_a_setting_is_refused_before_connecting(given, advice):
     with pytest.raises(CallyardError, match=advice):
         connection_of(Settings(**given))
+
+
+async def test_a_line_is_renewed_before_the_broker_ends_its_session(settings_for):
+    connection = connection_of(Settings(**settings_for("SCRAM-SHA-256")))
+    host, port = connection["bootstrap_servers"][0].split(":")
+    broker, lines, request = Broker(host, int(port)), Lines(connection), MetadataRequest([])
+    await lines.ask(broker, request)
+    first = lines._lines.pop(broker)
+    await lines.ask(broker, request)
+    ended_at = time.monotonic() + SESSION_SECONDS + 0.1
+    await until(lambda: time.monotonic() > ended_at)
+    with pytest.raises(KafkaConnectionError):  # Once aiokafka renews sessions itself, `workarounds.Line` can go.
+        await first.send(request)
+    assert (await lines.ask(broker, request)).brokers
+    lines.close()

@@ -57,17 +57,30 @@ class Cluster:
         while True:
             try:
                 return await call()
+            except asyncio.CancelledError:  # Its time may have run out on a broker that has gone silent.
+                self._forget()
+                raise
             except errors.ConcurrentTransactions:  # The last one's markers are being written, which is quick.
                 await asyncio.sleep(pause_seconds)
                 pause_seconds = min(pause_seconds * 1.5, _RETRY_SECONDS)
             except errors.KafkaError as error:
                 if not is_passing(error):
                     raise
-                self._coordinators.clear()
-                self._transaction_coordinators.clear()
-                self._leaders.clear()
-                await asyncio.sleep(_RETRY_SECONDS)
-                await self._client.force_metadata_update()
+                self._forget()
+                await self._pause_after(error)
+
+    async def _pause_after(self, error: Exception) -> None:
+        try:
+            await asyncio.sleep(_RETRY_SECONDS)
+            await self._client.force_metadata_update()
+        except asyncio.CancelledError as cancellation:
+            cancellation.add_note(str(error) or type(error).__name__)  # For the message, if this is a timeout.
+            raise
+
+    def _forget(self) -> None:
+        self._coordinators.clear()
+        self._transaction_coordinators.clear()
+        self._leaders.clear()
 
     # Brokers
 

@@ -12,7 +12,7 @@ from callyard.log.kafka.cluster import Cluster, by_topic
 from callyard.log.kafka.faults import CALL_SECONDS
 from callyard.log.kafka.lines import Broker, Lines
 from callyard.log.kafka.parcels import Destinations, Parcel
-from callyard.log.port import Outgoing, Place
+from callyard.log.port import LogError, Outgoing, Place
 
 _REQUEST_BYTES = 8_000_000
 _ALL_REPLICAS = -1
@@ -77,4 +77,6 @@ class Delivery:
         destinations = self._sender.destinations
         if error_code == errors.UnknownTopicOrPartitionError.errno:
             await destinations.check(self._records, afresh=True)
+        if errors.for_code(error_code) is errors.UnknownError:  # In answer to a write, none of these will pass.
+            raise LogError(f"Could not write: Kafka refused a record for {parcel.place.topic}, with code {error_code}.")
         raise destinations.explain(errors.for_code(error_code)(parcel.place.topic), parcel, self._records)

@@ -32,7 +32,12 @@ def is_passing(error: Any) -> bool:
 def translate(error: Exception, doing: str) -> LogError:
     if isinstance(error, _FORBIDDEN):
         return LogError(f"Kafka does not let this user {doing} ({error}): grant the ACLs of its role.")
-    cause = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+    if isinstance(error, errors.InvalidProducerEpoch):
+        cause = "another writer has taken over, or the transaction has timed out"
+    elif isinstance(error, TimeoutError):
+        cause = ", after ".join(["no answer in time", *getattr(error.__cause__, "__notes__", ())])
+    else:
+        cause = str(error) or type(error).__name__
     return LogError(f"Could not {doing}: {cause.rstrip('.')}.")
 
 

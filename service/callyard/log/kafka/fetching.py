@@ -10,7 +10,7 @@ from typing import Any
 from aiokafka import TopicPartition, errors
 from aiokafka.consumer import fetcher
 from aiokafka.protocol.api import Request
-from aiokafka.protocol.fetch import FetchRequest_v11
+from aiokafka.protocol.fetch import FetchRequest_v10
 
 from callyard.log.kafka.cluster import Cluster, by_topic
 from callyard.log.kafka.faults import check, is_passing, translate
@@ -23,15 +23,18 @@ WAIT_MS = 1000
 _PARTITION_BYTES = 2**20
 _RESPONSE_BYTES = 50 * 2**20
 _RETRY_SECONDS = 0.1
+_NO_SESSION = -1
 
 
-class _Fetch(Request[FetchRequest_v11]):  # type: ignore[misc]
-    API_KEY = FetchRequest_v11.API_KEY
+class _Fetch(Request[FetchRequest_v10]):  # type: ignore[misc]
+    """The last version that only a leader answers. A follower that lags would call a good position out of range."""
+
+    API_KEY = FetchRequest_v10.API_KEY
 
     def __init__(self, session_id: int, epoch: int, positions: Mapping[Place, int]) -> None:
         topics = by_topic({place: (place.partition, -1, at, -1, _PARTITION_BYTES) for place, at in positions.items()})
-        self._struct = FetchRequest_v11(
-            -1, WAIT_MS, 1, _RESPONSE_BYTES, fetcher.READ_COMMITTED, session_id, epoch, topics, [], ""
+        self._struct = FetchRequest_v10(
+            -1, WAIT_MS, 1, _RESPONSE_BYTES, fetcher.READ_COMMITTED, session_id, epoch, topics, []
         )
 
     def build(self, _: object) -> Any:
@@ -48,12 +51,13 @@ class _Session:
     async def fetch(self, lines: Lines, broker: Broker | None, positions: dict[Place, int]) -> Any:
         known, self._known = self._known, {}  # After any fault, the next fetch starts a new session.
         if known.keys() != positions.keys():
-            known, self._epoch = {}, 0
+            # With one partition, as in most short reads, a session would only take up one of the broker's slots.
+            known, self._epoch = {}, 0 if len(positions) > 1 else _NO_SESSION
         moved = {place: position for place, position in positions.items() if known.get(place) != position}
         response = await lines.ask(broker, _Fetch(self._id, self._epoch, moved))
         if response.session_id:  # A broker may have no room for a session, or may have dropped this one.
             self._id, self._epoch, self._known = response.session_id, self._epoch % (2**31 - 1) + 1, positions
-        elif not self._epoch:
+        elif self._epoch <= 0:
             check(response.error_code)
         return response
 
@@ -103,12 +107,14 @@ class KafkaReader:
             raise
         is_sound, room_bytes = True, _RESPONSE_BYTES
         for topic, partitions in response.topics:
-            for partition, error_code, _, _, _, aborted, _, data in partitions:
+            for partition, error_code, _, _, _, aborted, data in partitions:
                 place = Place(topic, partition)
                 if self._positions[place] != positions[place]:  # Its new leader has been quicker.
                     continue
                 if error_code == errors.OffsetOutOfRangeError.errno:
-                    self._move(place, [], await self._cluster.start_of(place))
+                    start = await self._cluster.start_of(place)
+                    if self._positions[place] == positions[place]:
+                        self._move(place, [], start)
                 elif error_code and is_passing(errors.for_code(error_code)()):
                     is_sound = False
                 elif error_code:
@@ -132,5 +138,7 @@ class KafkaReader:
         self._fetched.notify()
 
     async def close(self) -> None:
-        await stop(*self._fetches.values())
-        self._lines.close()
+        try:
+            await stop(*self._fetches.values())
+        finally:
+            self._lines.close()

@@ -51,6 +51,6 @@ def _inflated_size(codec: int, compressed: memoryview) -> int | None:
 def _stand_in(batch: bytes) -> bytes:
     """A batch in the same place and transaction, whose one record holds this batch as it is."""
     _, _, _, attributes, last_offset_delta, newest_ms, producer_id = _HEADER.unpack_from(batch)
-    builder = DefaultRecordBatchBuilder(_FORMAT, 0, bool(attributes & _TRANSACTIONAL), producer_id, 0, 0, 0)
+    builder = DefaultRecordBatchBuilder(_FORMAT, 0, bool(attributes & _TRANSACTIONAL), producer_id, 0, 0, 2**30)
     builder.append(last_offset_delta, newest_ms, None, batch, [(NOT_INFLATED, b"")])
     return batch[:8] + bytes(builder.build())[8:]

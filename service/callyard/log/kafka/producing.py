@@ -14,6 +14,7 @@ from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnReque
 from callyard.log.kafka.cluster import by_topic
 from callyard.log.kafka.delivery import Delivery, Sender
 from callyard.log.kafka.faults import bounded, check
+from callyard.log.kafka.lines import AnswerLost
 from callyard.log.kafka.parcels import BatchTooLarge
 from callyard.log.port import LogError, Outgoing, Place, Undeliverable
 from callyard.waiting import Signal, stop
@@ -67,7 +68,7 @@ class KafkaWriter:
     async def _end(self) -> None:
         try:
             response = await self._ask_coordinator(EndTxnRequest(self._id, *self._producer, True))
-        except errors.KafkaConnectionError as error:
+        except AnswerLost as error:
             # It may still arrive. Asked twice, the broker could commit half of the next transaction.
             raise LogError("Could not write: the answer to a commit was lost.") from error
         check(response.error_code)

@@ -4,9 +4,12 @@ Each has a test that fails once it is no longer needed.
 """
 
 import asyncio
+import math
+import time
 from typing import Any
 
 from aiokafka import AIOKafkaClient, errors
+from aiokafka.conn import AIOKafkaConnection
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.protocol.commit import OffsetFetchResponse_v2, OffsetFetchResponse_v3
@@ -51,6 +54,31 @@ def apply() -> None:
     AIOKafkaClient.bootstrap = _bootstrap
     PartitionRecords._contains_abort_marker = _contains_abort_marker
     GroupCoordinator._send_req = _send_to_coordinator
+
+
+class Line(AIOKafkaConnection):  # type: ignore[misc]
+    """aiokafka ignores the end of a SASL session, after which the broker hangs up on the next request."""
+
+    _renew_at = math.inf
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.connected()) and time.monotonic() < self._renew_at
+
+    async def _do_sasl_handshake(self) -> None:
+        began_at, send = time.monotonic(), self.send  # type: ignore[has-type]
+
+        async def send_and_note_lifetime(request: Any) -> Any:
+            response = await send(request)
+            if lifetime_ms := getattr(response, "session_lifetime_ms", 0):
+                self._renew_at = began_at + lifetime_ms / 1000 * 0.8
+            return response
+
+        self.send = send_and_note_lifetime
+        try:
+            await super()._do_sasl_handshake()
+        finally:
+            del self.send
 
 
 def generation_of(consumer: Any) -> tuple[int, str]:
