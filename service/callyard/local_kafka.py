@@ -21,7 +21,9 @@ KAFKA_VERSION = "4.4.0"
 _ARTIFACTS = f"org.apache.kafka:kafka_2.13:{KAFKA_VERSION}+org.slf4j:slf4j-simple:1.7.36"
 _CLUSTER_ID = "Q2FsbHlhcmRMb2NhbEthZg"
 _START_SECONDS = 120
-_JAVA_OPTIONS = ("-Xms256m", "-Xmx768m", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn")
+# Each collection of the young generation stalls the broker, so that generation starts at its full size.
+_JAVA_HEAP = ("-Xms448m", "-Xmn256m", "-Xmx768m", "-XX:+UseSerialGC")
+_JAVA_OPTIONS = (*_JAVA_HEAP, "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn")
 
 # The JVM is the child of this watcher, which ends it when the pipe from its own parent closes, however that one died.
 _WATCHER = """
